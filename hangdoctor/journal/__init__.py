@@ -1,0 +1,1 @@
+"""The mapped file that the agent writes and the coordinator reads."""

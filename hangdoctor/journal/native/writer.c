@@ -1,0 +1,199 @@
+#define _GNU_SOURCE
+#include "writer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#define FIRST_DIGEST_STRIDE 16
+#define MAX_PROBES 64
+
+struct journal *journal;
+
+/* The wall clock, because torch's recorder uses it and the two histories are joined by time. */
+uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
+uint64_t hash_bytes(const void *bytes, size_t size) {
+    uint64_t hash = HASH_SEED;
+    for (size_t i = 0; i < size; i++) hash = hash_word(hash, ((const uint8_t *)bytes)[i]);
+    return hash;
+}
+
+/* Pages are reserved before they are touched: on a full tmpfs a touch would be SIGBUS. */
+static int reserve(int fd, size_t size) {
+    int error;
+    while ((error = posix_fallocate(fd, 0, (off_t)size)) == EINTR) {}
+    return error;
+}
+
+int journal_open(int fd) {
+    int error = reserve(fd, offsetof(struct journal, setup));
+    if (error) return error;
+    struct journal *mapped = mmap(NULL, sizeof *mapped, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (mapped == MAP_FAILED) return errno;
+    madvise(mapped, sizeof *mapped, MADV_DONTFORK);
+    mapped->header.version = JOURNAL_VERSION;
+    mapped->header.pid = (uint32_t)getpid();
+    mapped->header.text_used = sizeof(uint32_t); /* id 0 means "unknown" */
+    mapped->header.pending = -1;
+    memcpy(mapped->header.magic, JOURNAL_MAGIC, sizeof mapped->header.magic);
+    journal = mapped;
+    return 0;
+}
+
+int journal_grow(int fd) {
+    int error = reserve(fd, sizeof *journal);
+    if (!error) PUBLISH(journal->header.grown, 1);
+    return error;
+}
+
+#define BOARD(field) \
+    {offsetof(struct journal, field), sizeof journal->field[0], sizeof journal->field / sizeof journal->field[0]}
+
+bool journal_post(unsigned board, const char *bytes, size_t size) {
+    static const struct { size_t at, slot_size, slots; } boards[BOARD_COUNT] = {
+        BOARD(identity), BOARD(exceptions), BOARD(setup), BOARD(phases), BOARD(notes)};
+    if (!journal || board >= BOARD_COUNT || (board >= BOARD_SETUP && !journal_is_grown())) return false;
+    if (size > boards[board].slot_size - sizeof(struct post)) return false;
+    uint64_t serial = journal->header.posted[board] + 1;
+    char *slot = (char *)journal + boards[board].at + serial % boards[board].slots * boards[board].slot_size;
+    struct post *post = (struct post *)slot;
+    PUBLISH(post->serial, 0);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    post->size = (uint32_t)size;
+    memcpy(post + 1, bytes, size);
+    PUBLISH(post->serial, serial);
+    PUBLISH(journal->header.posted[board], serial);
+    return true;
+}
+
+struct interned *intern_find(struct intern_table *table, uint64_t hash) {
+    hash |= 1;
+    for (size_t probe = 0; probe < MAX_PROBES; probe++) {
+        struct interned *slot = &table->slots[((hash >> 1) + probe) % INTERN_SLOTS];
+        if (slot->hash == 0) slot->hash = hash;
+        if (slot->hash == hash) return slot;
+    }
+    return NULL;
+}
+
+uint32_t intern_text(struct intern_table *table, const void *bytes, size_t size) {
+    struct interned *slot = intern_find(table, hash_bytes(bytes, size));
+    if (!slot) return 0;
+    if (slot->id) return slot->id;
+    uint32_t length = (uint32_t)size;
+    uint64_t at = __atomic_fetch_add(&journal->header.text_used, sizeof length + size, __ATOMIC_RELAXED);
+    if (at + sizeof length + size > TEXT_BYTES) return 0;
+    memcpy(journal->text + at, &length, sizeof length);
+    memcpy(journal->text + at + sizeof length, bytes, size);
+    return slot->id = (uint32_t)at;
+}
+
+uint32_t intern_code(struct intern_table *table, const char *file, const char *function) {
+    char text[1400];
+    int size = snprintf(text, sizeof text, "%.1024s%c%.256s", file, 0, function);
+    return intern_text(table, text, (size_t)size);
+}
+
+void details_reset(struct details *details) {
+    details->size = 0;
+    details->overflowed = false;
+}
+
+void details_add(struct details *details, uint64_t number) {
+    if (details->size + 10 > MAX_DETAILS) {
+        details->overflowed = true;
+        return;
+    }
+    for (; number >= 0x80; number >>= 7) details->bytes[details->size++] = (uint8_t)(number | 0x80);
+    details->bytes[details->size++] = (uint8_t)number;
+}
+
+void details_store(const struct details *details, struct op *op) {
+    size_t size = details->overflowed ? 0 : details->size;
+    op->details_size = (uint16_t)size;
+    if (size <= INLINE_DETAILS) {
+        memcpy(op->details, details->bytes, size);
+        return;
+    }
+    op->spill_at = __atomic_fetch_add(&journal->header.spill_used, size, __ATOMIC_ACQ_REL);
+    size_t start = op->spill_at % SPILL_BYTES;
+    size_t first = size < SPILL_BYTES - start ? size : SPILL_BYTES - start;
+    memcpy(journal->spill + start, details->bytes, first);
+    memcpy(journal->spill, details->bytes + first, size - first);
+}
+
+void op_publish(struct op *slot, const struct op *op) {
+    PUBLISH(slot->id, 0);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    memcpy((char *)slot + sizeof op->id, (const char *)op + sizeof op->id, sizeof *op - sizeof op->id);
+    PUBLISH(slot->id, op->id);
+}
+
+void op_append(struct op *ring, size_t slots, uint64_t *closed, const struct op *op) {
+    op_publish(&ring[*closed % slots], op);
+    PUBLISH(*closed, *closed + 1);
+}
+
+/* An unused slot, else that of the group destroyed longest ago. */
+static int vacant_group_slot(void) {
+    if (journal->header.group_limit < GROUP_SLOTS) return (int)journal->header.group_limit++;
+    int oldest = -1;
+    for (int i = 0; i < GROUP_SLOTS; i++) {
+        uint64_t closed_ns = journal->groups[i].closed_ns;
+        if (closed_ns && (oldest < 0 || closed_ns < journal->groups[oldest].closed_ns)) oldest = i;
+    }
+    return oldest;
+}
+
+int group_add(uint32_t flags, uint64_t created_ns, const char *name, uint32_t members,
+              const char *description) {
+    static uint32_t last_serial;
+    int index = vacant_group_slot();
+    if (index < 0) return -1;
+    struct group *group = &journal->groups[index];
+    PUBLISH(group->serial, 0);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    *group = (struct group){.flags = flags, .created_ns = created_ns, .members = members,
+                            .name_hash = hash_bytes(name, strlen(name)),
+                            .digest_stride = FIRST_DIGEST_STRIDE};
+    snprintf(group->description, sizeof group->description, "%s", description);
+    PUBLISH(group->serial, ++last_serial);
+    return index;
+}
+
+/* Buckets hold sums, so neighbours can merge and a fixed number covers a run of any length. */
+void group_digest_add(struct group *group, uint64_t position, uint32_t digest) {
+    while ((position - 1) / group->digest_stride >= DIGEST_BUCKETS) {
+        uint32_t stride = group->digest_stride;
+        if (stride >> 31) return;
+        PUBLISH(group->digest_stride, 0);
+        for (int i = 0; i < DIGEST_BUCKETS; i++)
+            group->digest[i] = i < DIGEST_BUCKETS / 2 ? group->digest[2 * i] + group->digest[2 * i + 1] : 0;
+        PUBLISH(group->digest_stride, stride * 2);
+    }
+    group->digest[(position - 1) / group->digest_stride] += (uint32_t)hash_word(digest, position);
+}
+
+uint64_t link_advance(uint32_t group, uint32_t name, int32_t peer, int32_t tag, int step) {
+    uint64_t hash = hash_word(hash_word(group, name), (uint64_t)(uint32_t)peer << 32 | (uint32_t)tag);
+    for (size_t probe = 0; probe < MAX_PROBES; probe++) {
+        struct link *link = &journal->links[(hash + probe) % LINK_SLOTS];
+        if (link->group == 0) {
+            *link = (struct link){.name = name, .peer = peer, .tag = tag};
+            PUBLISH(link->group, group);
+        }
+        if (link->group == group && link->name == name && link->peer == peer && link->tag == tag)
+            return link->count += (uint64_t)(int64_t)step;
+    }
+    journal->header.links_full = 1;
+    return 0;
+}

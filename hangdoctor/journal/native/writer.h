@@ -1,0 +1,52 @@
+/* Writing to the journal. Nothing here takes a lock, allocates or needs Python. */
+#pragma once
+#include <stdbool.h>
+
+#include "layout.h"
+
+#define PUBLISH(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
+#define OBSERVE(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
+
+#define INTERN_SLOTS 8192
+#define MAX_SITE_FRAMES 64
+#define HASH_SEED 0xcbf29ce484222325u
+
+extern struct journal *journal; /* NULL until opened, and again in a forked child */
+
+static inline bool journal_is_grown(void) { return journal && journal->header.grown; }
+
+static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
+    return hash ^ (hash >> 29);
+}
+
+/* Hash to text id. Each writing thread has its own, so none needs a lock. */
+struct interned { uint64_t hash; uint32_t id, digest; };
+struct intern_table { struct interned slots[INTERN_SLOTS]; };
+
+struct site_frame { uint32_t code, line; };
+
+struct details { size_t size; bool overflowed; uint8_t bytes[MAX_DETAILS]; };
+
+uint64_t now_ns(void);
+uint64_t hash_bytes(const void *bytes, size_t size);
+
+int journal_open(int fd); /* these two return 0 or an errno */
+int journal_grow(int fd);
+bool journal_post(unsigned board, const char *bytes, size_t size);
+
+struct interned *intern_find(struct intern_table *table, uint64_t hash); /* NULL when crowded */
+uint32_t intern_text(struct intern_table *table, const void *bytes, size_t size); /* 0 when full */
+uint32_t intern_code(struct intern_table *table, const char *file, const char *function);
+
+void details_reset(struct details *details);
+void details_add(struct details *details, uint64_t number);
+void details_store(const struct details *details, struct op *op);
+
+void op_publish(struct op *slot, const struct op *op);
+void op_append(struct op *ring, size_t slots, uint64_t *closed, const struct op *op);
+
+int group_add(uint32_t flags, uint64_t created_ns, const char *name, uint32_t members,
+              const char *description);
+void group_digest_add(struct group *group, uint64_t position, uint32_t digest);
+uint64_t link_advance(uint32_t group, uint32_t name, int32_t peer, int32_t tag, int step);

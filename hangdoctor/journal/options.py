@@ -1,0 +1,45 @@
+"""Checks the options that enable() passes to the coordinator through the journal."""
+
+import math
+import os
+from collections.abc import Mapping
+
+ON_HANG = ("report", "kill")
+
+
+def seconds(name: str, value: object) -> float:
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be a number of seconds above 0, such as 30; got {value!r}")
+    return number
+
+
+def checked(
+    stall_after: object = None,
+    out: "str | os.PathLike[str] | None" = None,
+    on_hang: str | None = None,
+    on_hang_exec: str | None = None,
+    phase_budgets: Mapping[str, object] | None = None,
+) -> dict[str, object]:
+    """Returns the options that were given, as plain data."""
+    options: dict[str, object] = {}
+    if stall_after is not None:
+        options["stall_after"] = seconds("stall_after", stall_after)
+    if out is not None:
+        options["out"] = os.path.abspath(out)
+    if on_hang is not None:
+        if on_hang not in ON_HANG:
+            raise ValueError(f"on_hang must be 'report' or 'kill'; got {on_hang!r}")
+        options["on_hang"] = on_hang
+    if on_hang_exec is not None:
+        if not isinstance(on_hang_exec, str) or not on_hang_exec.strip():
+            raise ValueError(f"on_hang_exec must be a shell command in a string; got {on_hang_exec!r}")
+        options["on_hang_exec"] = on_hang_exec
+    if phase_budgets:
+        options["phase_budgets"] = {
+            str(name): seconds(f"the budget of phase {name!r}", budget) for name, budget in phase_budgets.items()
+        }
+    return options

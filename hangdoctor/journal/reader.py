@@ -1,0 +1,165 @@
+"""Turns a journal into a Process."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct
+
+from hangdoctor.journal import layout, records
+from hangdoctor.journal.file import JournalFile
+from hangdoctor.journal.join import join
+from hangdoctor.model.code import Frames, RaisedError
+from hangdoctor.model.errors import InputError
+from hangdoctor.model.operations import UNNAMED, Group, Operation, OperationState, SetupCall
+from hangdoctor.model.snapshot import Ending, Note, Phase, Process, Progress
+
+
+class Identity(Struct):
+    """What the agent says of its process."""
+
+    parent_pid: int
+    start_ticks: int
+    started_ns: int
+    host: str
+    python: str
+    torch: str = ""
+    rank: int | None = None
+    world_size: int | None = None
+    world: str = ""
+    initialised: bool = False
+    """It called init_process_group, so its rank is more than a launcher's word."""
+    target: str = ""
+    answers: bool = False
+    main_thread: int = 0
+    leaving_ns: int = 0
+    options: dict[str, Any] = {}
+    problems: list[str] = []
+
+
+class _ErrorPost(Struct):
+    fate: str
+    type: str
+    message: str
+    thread_name: str
+    at_ns: int
+    frames: Frames
+
+
+class _SetupPost(Struct):
+    id: int
+    name: str
+    state: OperationState
+    generation: int
+    site: int
+    thread: int
+    entered_ns: int
+    finished_ns: int = 0
+    exception: int = 0
+    members: int = 0
+    counter: int | None = None
+    world_size: int | None = None
+    rendezvous: str = ""
+    whole_job: bool = False
+
+
+class Hindsight(Struct):
+    """What the coordinator can add where the recorder's memory could not be read."""
+
+    read_dump: Callable[[list[Group]], list[Operation]] | None = None
+    counters_fresh: bool = False
+    counters_moved_ns: int = 0
+
+
+def read_identity(file: JournalFile) -> Identity:
+    posts = file.posts(layout.BOARD_IDENTITY, Identity)
+    if not posts:
+        raise InputError(f"{file.path} is damaged: it does not say which process wrote it; move it away")
+    return posts[max(posts)]
+
+
+def read_phases(file: JournalFile) -> list[Phase]:
+    posts = file.posts(layout.BOARD_PHASES, list[Phase], newest=2)
+    return posts[max(posts)] if posts else []
+
+
+def _read_setup_calls(file: JournalFile) -> list[SetupCall]:
+    calls = {}
+    for post in file.posts(layout.BOARD_SETUP, _SetupPost).values():
+        fields = {name: getattr(post, name) for name in SetupCall.__struct_fields__}
+        calls[post.id] = SetupCall(**{**fields, "members": file.members(post.members)})
+    return list(calls.values())
+
+
+def read_process(
+    file: JournalFile, observed_ns: int, newest: int | None = None, hindsight: Hindsight | None = None
+) -> Process:
+    """`newest` limits the finished operations that are read, for a quick look."""
+    identity, header = read_identity(file), file.header()
+    process = Process(header.pid, observed_ns, identity.host, identity.parent_pid)
+    process.rank, process.world_size = identity.rank, identity.world_size
+    process.started_ns, process.leaving_ns = identity.started_ns, identity.leaving_ns
+    process.heartbeat_ns, process.target = header.heartbeat_ns, identity.target
+    process.versions = {"python": identity.python} | ({"torch": identity.torch} if identity.torch else {})
+    process.exceptions = [
+        RaisedError(serial, post.fate, post.type, post.message, post.at_ns, post.thread_name, post.frames)
+        for serial, post in file.posts(layout.BOARD_EXCEPTIONS, _ErrorPost).items()
+    ]
+    if header.exit_ns:
+        process.ending = Ending(header.exit_ns, header.exit_status)
+    if header.progress_ns:
+        pending = header.pending if header.pending >= 0 else None
+        process.progress = Progress(header.done, header.progress_ns, header.advanced_ns, pending)
+    if header.grown:
+        process.phases = read_phases(file)
+        process.notes = list(file.posts(layout.BOARD_NOTES, Note, newest).values())
+        process.setup_calls = _read_setup_calls(file)
+        _read_history(file, process, newest, hindsight or Hindsight())
+        sites = {call.site for call in process.setup_calls} | {op.site for op in process.operations}
+        process.sites = {site: file.site(site) for site in sites if site}
+    return process
+
+
+def _read_history(file: JournalFile, process: Process, newest: int | None, hindsight: Hindsight) -> None:
+    # The mirror first: a tapped call is always on record before its entry is.
+    raw = {tapped: records.read_records(file, tapped, newest) for tapped in (False, True)}
+    header, decoder = file.header(), records.Decoder(file)
+    slots = records.read_groups(file, header)
+    groups = {serial: slot.group for serial, slot in slots.items()}
+    entries, calls = (
+        [decoder.operation(record, groups[record.group], tapped) for record in found if record.group in groups]
+        for tapped, found in raw.items()
+    )
+    process.groups = list(groups.values())
+    if not entries and hindsight.read_dump:
+        entries = hindsight.read_dump(process.groups)
+    counted = {group.id: group.issued for group in process.groups}
+    doubtful = layout.GROUP_RACED | layout.GROUP_SELF_COUNTED
+    process.operations = join(
+        groups,
+        calls,
+        entries,
+        recorded={serial: slot.recorded for serial, slot in slots.items()},
+        unreliable={serial for serial, slot in slots.items() if slot.flags & doubtful},
+    )
+    process.links, process.links_complete = records.read_links(file, slots), not header.links_full
+    for slot in slots.values():
+        if slot.group.numbering == "backend":
+            _rely_on_counter(process, slot, counted[slot.group.id], hindsight)
+
+
+def _rely_on_counter(process: Process, slot: records.GroupSlot, counted: int, hindsight: Hindsight) -> None:
+    """With no recorder, the backend's counter still shows that C++ issued something, but not what."""
+    group = slot.group
+    known = [op for op in process.operations if op.group == group.id and op.seq and not op.counted_apart]
+    positions = [op.seq or 0 for op in known]
+    skips = any(
+        (later.seq or 0) > (earlier.seq or 0) + 1 and not earlier.name.startswith("reduce_scatter")
+        for earlier, later in pairwise(known)
+    )
+    group.exact = not slot.flags & layout.GROUP_RACED and (hindsight.counters_fresh or not skips)
+    if counted > max(positions, default=0) and not (known and known[-1].name.startswith("reduce_scatter")):
+        at_ns = hindsight.counters_moved_ns or process.observed_ns
+        process.operations.append(
+            Operation(UNNAMED, group.id, counted, "unknown", at_ns, from_python=False, awaited=True)
+        )

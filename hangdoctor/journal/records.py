@@ -1,0 +1,190 @@
+"""Decodes a journal's groups, links and operation records into the model."""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from hangdoctor.journal import layout
+from hangdoctor.journal.file import Header, JournalFile
+from hangdoctor.model import torch_names
+from hangdoctor.model.operations import Group, Link, Operation, OperationState, Tensor
+
+Tensors = tuple[Tensor, ...] | None
+Details = tuple[Tensors, Tensors, tuple[int, ...], tuple[int, ...]]
+_NO_DETAILS: Details = (None, None, (), ())
+
+
+class Record(NamedTuple):
+    id: int
+    seq: int
+    thread: int
+    entered_ns: int
+    returned_ns: int
+    waited_ns: int
+    finished_ns: int
+    spill_at: int
+    flags: int
+    name: int
+    group: int
+    site: int
+    thread_name: int
+    exception: int
+    peer: int
+    tag: int
+    reduce_op: int
+    details_size: int
+    batch: int
+    details: bytes
+
+
+class GroupSlot(NamedTuple):
+    group: Group
+    flags: int
+    recorded: int
+
+
+def read_groups(file: JournalFile, header: Header) -> dict[int, GroupSlot]:
+    slots = {}
+    for raw in file.slots(layout.GROUPS, 0, header.group_limit, stamp_size=4):
+        serial, flags, issued, recorded, _, created, closed, _, members, stride, digest, description = (
+            layout.GROUP.unpack(raw)
+        )
+        try:
+            name, label, backend, generation = msgspec.json.decode(
+                description.rstrip(b"\0"), type=tuple[str, str, str, int]
+            )
+        except (msgspec.DecodeError, UnicodeError):
+            continue
+        group = Group(serial, name, file.members(members), label, backend, generation)
+        group.on_device = bool(flags & layout.GROUP_ON_DEVICE)
+        group.issued, group.created_ns, group.closed_ns = issued, created, closed
+        if stride:
+            group.digest_stride, group.digest = stride, struct.unpack("<64I", digest)[: issued // stride]
+        slots[serial] = GroupSlot(group, flags, recorded)
+    return slots
+
+
+def global_rank(group: Group, peer: int | None) -> int | None:
+    if peer is None or peer < 0:
+        return None
+    if group.members is None:
+        return peer
+    return group.members[peer] if peer < len(group.members) else None
+
+
+def read_links(file: JournalFile, groups: dict[int, GroupSlot]) -> list[Link]:
+    content = file.read(layout.LINKS.start, layout.LINKS.end - layout.LINKS.start)
+    return [
+        Link(group, file.string(name), global_rank(groups[group].group, peer), tag, count)
+        for group, name, peer, tag, count in layout.LINK.iter_unpack(content)
+        if group in groups
+    ]
+
+
+def read_open(file: JournalFile, header: Header, tapped: bool) -> list[Record]:
+    region, limit = (
+        (layout.TAP_OPEN, header.tap_open_limit) if tapped else (layout.MIRROR_OPEN, header.mirror_open_limit)
+    )
+    return [Record._make(layout.OP.unpack(raw)) for raw in file.slots(region, 0, limit)]
+
+
+def read_records(file: JournalFile, tapped: bool, newest: int | None) -> list[Record]:
+    # A record enters the ring before it leaves the open slots, so this order misses none.
+    by_id = {record.id: record for record in read_open(file, file.header(), tapped)}
+    header = file.header()
+    ring, closed = (layout.TAP_RING, header.tap_closed) if tapped else (layout.MIRROR_RING, header.mirror_closed)
+    count = min(closed, ring.slots, newest or ring.slots)
+    for raw in file.slots(ring, closed - count, count):
+        record = Record._make(layout.OP.unpack(raw))
+        by_id[record.id] = record
+    return sorted(by_id.values())
+
+
+def _state(flags: int) -> OperationState:
+    if flags & layout.OP_FAILED:
+        return "failed"
+    if flags & layout.OP_FINISHED:
+        return "finished"
+    if flags & layout.OP_BLOCKING:
+        return "blocked"
+    return "unknown" if flags & layout.OP_UNTRACKED else "issued"
+
+
+def _varints(content: bytes) -> Iterator[int]:
+    number = shift = 0
+    for byte in content:
+        number |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            yield number & (1 << 63) - 1
+            number = shift = 0
+
+
+def _parse_details(content: bytes, dtype_name: Callable[[int], str]) -> Details:
+    """Two lists of (dtype, sizes), each closed by 0, then two lists of splits."""
+    numbers = _varints(content)
+
+    def sizes() -> tuple[int, ...]:
+        return tuple([next(numbers) for _ in range(next(numbers))])
+
+    def tensors() -> Tensors:
+        return tuple([Tensor(dtype_name(dtype), sizes()) for dtype in iter(numbers.__next__, 0)])
+
+    try:
+        return tensors(), tensors(), sizes(), sizes()
+    except StopIteration:
+        return _NO_DETAILS
+
+
+class Decoder:
+    """Most operations of a job repeat, so equal shapes are parsed once and shared."""
+
+    def __init__(self, file: JournalFile) -> None:
+        self._file = file
+        self._details: dict[tuple[bool, bytes], Details] = {}
+
+    def _tapped_dtype(self, text_id: int) -> str:
+        return self._file.string(text_id).removeprefix("torch.")
+
+    def _read_details(self, record: Record, tapped: bool) -> Details:
+        inline = record.details_size <= len(record.details)
+        size = record.details_size
+        content = record.details[:size] if inline else self._file.spilled(record.spill_at, size)
+        if (tapped, content) not in self._details:
+            dtype_name = self._tapped_dtype if tapped else lambda code: torch_names.dtype_by_number(code - 1)
+            self._details[tapped, content] = _parse_details(content, dtype_name)
+        return self._details[tapped, content]
+
+    def operation(self, record: Record, group: Group, tapped: bool) -> Operation:
+        name, peer = self._file.string(record.name), None
+        if tapped:
+            peer = record.peer
+        else:
+            name, peer = torch_names.parse_profiling_name(name)
+        inputs, outputs, input_splits, output_splits = self._read_details(record, tapped)
+        return Operation(
+            name=name,
+            group=group.id,
+            seq=record.seq or None,
+            state=_state(record.flags),
+            entered_ns=record.entered_ns,
+            returned_ns=record.returned_ns,
+            waited_ns=record.waited_ns,
+            finished_ns=record.finished_ns,
+            from_python=tapped,
+            awaited=not tapped or bool(record.flags & layout.OP_AWAITED),
+            inputs=inputs,
+            outputs=outputs,
+            input_splits=input_splits,
+            output_splits=output_splits,
+            peer=global_rank(group, peer),
+            tag=record.tag,
+            reduce_op=torch_names.reduce_op_by_number(record.reduce_op),
+            batch=record.batch,
+            site=record.site,
+            thread=record.thread,
+            thread_name=self._file.string(record.thread_name),
+            exception=record.exception,
+        )

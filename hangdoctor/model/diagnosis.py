@@ -1,0 +1,69 @@
+"""The result of analysis. `--json` prints this as it stands, so fields may be added but never changed."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+State = Literal["healthy", "idle", "slow", "hung", "failed", "unknown"]
+Confidence = Literal["proven", "likely", "possible"]
+Kind = Literal[
+    "mismatch",
+    "absent",
+    "exited",
+    "frozen",
+    "deadlock",
+    "init",
+    "device",
+    "transport",
+    "stall",
+    "slowdown",
+    "straggler",
+    "undecided",
+]
+
+
+class OperationSummary(Struct):
+    name: str
+    group: str | None
+    seq: int | None
+    ranks: list[int]
+
+
+class Location(Struct, frozen=True):
+    rank: int
+    file: str
+    line: int
+    function: str
+
+
+class Standing(Struct):
+    """What some ranks are doing, and where."""
+
+    ranks: list[int]
+    doing: str
+    where: str
+
+
+class Finding(Struct, kw_only=True):
+    kind: Kind
+    confidence: Confidence
+    culprits: list[int]
+    waiting: list[int] = []
+    operations: list[OperationSummary] = []
+    locations: list[Location] = []
+    headline: str
+    evidence: list[str] = []
+    advice: list[str] = []
+    standings: list[Standing] = []
+    waited_s: float = 0.0
+
+
+class Diagnosis(Struct, kw_only=True):
+    schema: int = 1
+    state: State
+    findings: list[Finding] = []
+    remarks: list[str] = []
+
+    @property
+    def is_fault(self) -> bool:
+        return self.state in ("slow", "hung", "failed")

@@ -1,0 +1,38 @@
+"""Whose code a frame is in, judged by its path alone so that it works on any machine."""
+
+import functools
+import re
+from typing import Literal
+
+from hangdoctor.model.code import Frame, Frames
+
+Layer = Literal["user", "package", "torch", "python"]
+
+_PACKAGE = re.compile(r"/(?:site|dist)-packages/")
+_TORCH = re.compile(
+    r"(?:-packages|/pytorch)/torch/|(?:^|/)torch/(?:distributed|autograd|nn|utils|cuda|_\w+)[/.]"
+    r"|/torchinductor_[^/]*/|^<eval_with_key>"
+)
+_PYTHON = re.compile(r"^<frozen |/lib(?:64)?/python3\.\d+t?/|/hangdoctor/agent/|^\?$")
+_ENTRY_SCRIPT = re.compile(r"/bin/[^/.]+$|^<string>$")
+
+
+@functools.lru_cache(maxsize=4096)
+def layer_of(file: str) -> Layer:
+    if _TORCH.search(file):
+        return "torch"
+    if _PACKAGE.search(file) and "/hangdoctor/agent/" not in file:
+        return "package"
+    return "python" if _PYTHON.search(file) else "user"
+
+
+def is_own_code(frame: Frame) -> bool:
+    """The application or its framework, as opposed to torch and the standard library."""
+    return layer_of(frame.file) in ("user", "package")
+
+
+def user_frame(frames: Frames) -> Frame | None:
+    """The innermost frame of the user's code; for an installed engine, of the engine's."""
+    own = [frame for frame in frames if is_own_code(frame)]
+    users = (frame for frame in own if layer_of(frame.file) == "user" and not _ENTRY_SCRIPT.search(frame.file))
+    return next(users, own[0] if own else None)

@@ -1,0 +1,110 @@
+"""What a rank asked of its process groups."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+OperationState = Literal["blocked", "issued", "finished", "failed", "unknown"]
+"""`blocked`: a thread is inside the call or its wait. `issued`: not finished, and no thread is seen waiting."""
+
+POINT_TO_POINT = ("send", "recv")
+UNNAMED = "collective"
+"""The name of an operation that only the backend's counter revealed."""
+
+
+class Tensor(Struct, frozen=True, array_like=True):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+class Operation(Struct, omit_defaults=True):
+    name: str
+    group: int
+    seq: int | None
+    """Position among the group's collectives; for the kinds counted apart, on its own link."""
+    state: OperationState
+    entered_ns: int
+    returned_ns: int = 0
+    waited_ns: int = 0
+    finished_ns: int = 0
+    from_python: bool = True
+    recorded_as: str = ""
+    """The Flight Recorder's name for it, where that differs: gloo runs reduce_scatter as all_reduce."""
+    awaited: bool = False
+    """Something waits for it out of sight: a stream, a future or C++ code."""
+    inputs: tuple[Tensor, ...] | None = None
+    outputs: tuple[Tensor, ...] | None = None
+    input_splits: tuple[int, ...] = ()
+    output_splits: tuple[int, ...] = ()
+    peer: int | None = None
+    """The root or the other end, as a global rank if the group's members are known."""
+    tag: int = 0
+    reduce_op: str | None = None
+    batch: int = 0
+    site: int = 0
+    thread: int = 0
+    thread_name: str = ""
+    """Empty for a thread that Python did not start, and for what C++ issued."""
+    exception: int = 0
+
+    @property
+    def counted_apart(self) -> bool:
+        return self.name in (*POINT_TO_POINT, "monitored_barrier")
+
+    @property
+    def last_event_ns(self) -> int:
+        return max(self.entered_ns, self.returned_ns, self.waited_ns, self.finished_ns)
+
+
+class Group(Struct, omit_defaults=True):
+    """One rank's view of a process group."""
+
+    id: int
+    name: str
+    members: tuple[int, ...] | None
+    label: str = ""
+    backend: str = ""
+    generation: int = 0
+    on_device: bool = False
+    issued: int = 0
+    """The position of the last collective that the rank entered."""
+    exact: bool = True
+    """False if positions cannot be compared with those of other ranks."""
+    numbering: Literal["either", "recorder", "backend"] = "either"
+    created_ns: int = 0
+    closed_ns: int = 0
+    digest_stride: int = 0
+    digest: tuple[int, ...] = ()
+    """For each run of `digest_stride` positions, a sum over its call sites."""
+
+
+class Link(Struct):
+    """How many operations of a kind that is counted apart one rank has issued."""
+
+    group: int
+    name: str
+    peer: int | None
+    tag: int
+    count: int
+
+
+class SetupCall(Struct, omit_defaults=True):
+    name: str
+    state: OperationState
+    entered_ns: int
+    finished_ns: int = 0
+    generation: int = 0
+    site: int = 0
+    thread: int = 0
+    exception: int = 0
+    members: tuple[int, ...] | None = None
+    counter: int | None = None
+    """torch's count of groups, which becomes the new group's name."""
+    world_size: int | None = None
+    rendezvous: str = ""
+    whole_job: bool = False

@@ -1,0 +1,121 @@
+"""Everything known of one job at one moment. Times are each host's own wall clock."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from hangdoctor.model.code import Frames, RaisedError, SourceLine, Stack
+from hangdoctor.model.operations import Group, Link, Operation, SetupCall
+
+Role = Literal["rank", "launcher", "loader worker", "helper"]
+SHORTEST_DEFAULT_STALL_S = 15.0
+LONGEST_DEFAULT_STALL_S = 120.0
+
+
+class Ending(Struct, omit_defaults=True):
+    at_ns: int
+    status: int | None = None
+    signal: str | None = None
+
+
+class Phase(Struct, omit_defaults=True):
+    name: str
+    since_ns: int
+    thread: int = 0
+    timeout_s: float | None = None
+    idle: bool = False
+
+
+class Note(Struct):
+    at_ns: int
+    facts: dict[str, str | int | float | bool | None]
+
+
+class Progress(Struct, omit_defaults=True):
+    done: int
+    reported_ns: int
+    advanced_ns: int = 0
+    pending: int | None = None
+
+
+class Process(Struct, omit_defaults=True):
+    pid: int
+    observed_ns: int
+    host: str = ""
+    parent_pid: int = 0
+    role: Role = "helper"
+    target: str = ""
+    """The function that multiprocessing runs in it."""
+    rank: int | None = None
+    world_size: int | None = None
+    started_ns: int = 0
+    heartbeat_ns: int = 0
+    busy_ns: int = 0
+    """When it or its children were last seen using CPU or I/O."""
+    excused_ns: int = 0
+    """When it was last seen idle, compiling, or in a phase with a budget of its own."""
+    leaving_ns: int = 0
+    """When its Python program came to an end."""
+    ending: Ending | None = None
+    stopped_by: str | None = None
+    gil_held: bool = False
+    groups: list[Group] = []
+    operations: list[Operation] = []
+    """In the order issued. The oldest may have been overwritten."""
+    links: list[Link] = []
+    links_complete: bool = True
+    setup_calls: list[SetupCall] = []
+    sites: dict[int, Frames] = {}
+    exceptions: list[RaisedError] = []
+    phases: list[Phase] = []
+    notes: list[Note] = []
+    progress: Progress | None = None
+    stacks: list[Stack] = []
+    command: list[str] = []
+    environment: dict[str, str] = {}
+    versions: dict[str, str] = {}
+
+    @property
+    def calls(self) -> list[Operation | SetupCall]:
+        """Operations and set-up calls together, in the order entered."""
+        calls: list[Operation | SetupCall] = [*self.operations, *self.setup_calls]
+        return sorted(calls, key=lambda call: call.entered_ns)
+
+
+class Gap(Struct, frozen=True):
+    """Evidence that could not be collected."""
+
+    what: str
+    why: str
+    pid: int | None = None
+
+
+class Patience(Struct, omit_defaults=True):
+    """How long a wait may last before it is a hang."""
+
+    stall_after_s: float = SHORTEST_DEFAULT_STALL_S
+    chosen_by_user: bool = False
+    phase_budgets: dict[str, float] = {}
+    counting_from_ns: int = 0
+    """Time before this does not count: the job was paused, or the clock was set."""
+
+    def budget(self, phases: list[Phase]) -> float | None:
+        """That of the innermost open phase that has one."""
+        budgets = (self.phase_budgets.get(phase.name, phase.timeout_s) for phase in reversed(phases))
+        return next((budget for budget in budgets if budget), None)
+
+
+class Snapshot(Struct, omit_defaults=True):
+    processes: list[Process]
+    patience: Patience = field(default_factory=Patience)
+    name: str = "job"
+    interrupted_ns: int = 0
+    """When the job as a whole was told to stop."""
+    post_mortem: bool = False
+    sources: dict[str, dict[int, SourceLine]] = {}
+    host: dict[str, str] = {}
+    gaps: list[Gap] = []
+
+    @property
+    def ranks(self) -> list[Process]:
+        return [process for process in self.processes if process.role == "rank"]

@@ -1,0 +1,33 @@
+"""Builds the C core, and installs the start-up hook beside the package."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
+
+HOOK = "hangdoctor.pth"
+
+
+class BuildWithHook(build_py):
+    def run(self) -> None:
+        super().run()
+        # An editable wheel is made from install_lib and ignores build_lib.
+        target = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        self.mkpath(target)
+        self.copy_file(HOOK, str(Path(target, HOOK)))
+
+
+def native_files(pattern: str) -> list[str]:
+    return sorted(str(path) for path in Path("hangdoctor").glob(f"*/native/{pattern}"))
+
+
+core = Extension(
+    "hangdoctor.agent._core",
+    sources=native_files("*.c"),
+    depends=native_files("*.h"),
+    extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"],
+    libraries=["pthread"],
+)
+
+setup(ext_modules=[core] if sys.platform == "linux" else [], cmdclass={"build_py": BuildWithHook})
