@@ -1,0 +1,1 @@
+"""Runs inside the job. Loads only the standard library and the C core."""

@@ -1,0 +1,76 @@
+"""The public calls. Until the agent starts they do nothing, and import nothing."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Mapping
+    from contextlib import AbstractContextManager
+
+    from hangdoctor.agent.marks import Marks
+
+marks: Marks | None = None
+
+
+class _Nothing:
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+_NOTHING = _Nothing()
+
+
+def enable(
+    *,
+    stall_after: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    on_hang: str | None = None,
+    on_hang_exec: str | None = None,
+    phase_budgets: Mapping[str, float] | None = None,
+) -> None:
+    """Starts recording this process and its children, and a coordinator if the job has none.
+
+    Safe to call more than once, and before or after `init_process_group`. It raises only for
+    a bad option; if the agent cannot start, it warns and the job goes on.
+
+    Args:
+        stall_after: Seconds of waiting that make a hang. By default it adapts to the job.
+        out: The folder for bundles; `hangdoctor-out` by default.
+        on_hang: "report", or "kill" to end the job once the bundle is written.
+        on_hang_exec: A shell command, run with the bundle's path as its last argument.
+        phase_budgets: Seconds allowed for each named phase, in place of `stall_after`.
+    """
+    from hangdoctor.agent import guard
+    from hangdoctor.journal.options import checked
+
+    options = checked(stall_after, out, on_hang, on_hang_exec, phase_budgets)
+    with guard.guarded():
+        from hangdoctor.agent import startup
+
+        startup.enable(options)
+
+
+def progress(done: int = 1, *, pending: int | None = None) -> None:
+    """Records `done` units of useful work since the last call, and the requests still unanswered."""
+    if marks is not None:
+        marks.progress(done, pending)
+
+
+def phase(name: str, *, timeout: float | None = None) -> AbstractContextManager[None]:
+    """Names what the rank is doing. Peers may wait `timeout` seconds for it before that is a hang."""
+    return _NOTHING if marks is None else marks.phase(name, timeout)
+
+
+def idle() -> AbstractContextManager[None]:
+    """Marks a wait for work, which is not a hang."""
+    return _NOTHING if marks is None else marks.idle()
+
+
+def note(**facts: object) -> None:
+    """Keeps small facts about this step: numbers, booleans and short strings."""
+    if marks is not None:
+        marks.note(facts)

@@ -1,0 +1,82 @@
+"""Records what the job says of itself: progress, phases, idleness and notes."""
+
+import threading
+import time
+from typing import Any
+
+from hangdoctor.agent import _core, guard, membership
+from hangdoctor.agent.session import encode
+from hangdoctor.journal.layout import BOARD_NOTES, BOARD_PHASES
+from hangdoctor.journal.options import seconds
+
+_MAX_OPEN_PHASES = 10
+_MAX_TEXT = 64
+_MAX_COUNT = 1 << 62
+
+
+def _number(value: Any) -> int | float | None:
+    """A tensor is no number here: reading one would synchronise its device."""
+    if isinstance(value, int | float):
+        return value
+    return value.item() if type(value).__module__ == "numpy" and not value.shape else None
+
+
+def _fact(value: object) -> object:
+    if value is None or isinstance(value, str):
+        return value and value[:_MAX_TEXT]
+    number = _number(value)
+    if not isinstance(number, int | float):
+        return f"<{type(value).__name__}>"
+    return number if abs(number) < _MAX_COUNT else "nan" if number != number else "huge"
+
+
+class _Span:
+    def __init__(self, open_spans: dict[int, dict[str, object]], **facts: object) -> None:
+        self._open, self._facts = open_spans, facts
+
+    def __enter__(self) -> None:
+        self._open[id(self)] = {**self._facts, "thread": threading.get_ident(), "since_ns": time.time_ns()}
+        self._publish()
+
+    def __exit__(self, *error: object) -> None:
+        self._open.pop(id(self), None)
+        self._publish()
+
+    def _publish(self) -> None:
+        with guard.guarded():
+            shown = None
+            # Another thread may come between encoding and posting; then this post is the stale one.
+            while membership.take_part() and shown != (spans := list(self._open.values())):
+                shown, first = spans, max(0, len(spans) - _MAX_OPEN_PHASES)
+                while not _core.post(BOARD_PHASES, encode(spans[first:])) and first < len(spans):
+                    first += 1
+
+
+class Marks:
+    def __init__(self) -> None:
+        self._open: dict[int, dict[str, object]] = {}
+
+    def progress(self, done: object, pending: object) -> None:
+        counts = _number(done), -1 if pending is None else _number(pending)
+        if not all(isinstance(count, int | float) and abs(count) < _MAX_COUNT for count in counts):
+            guard.warn("progress() takes plain numbers, as in progress(8, pending=3); this call is ignored")
+        elif membership.take_part():
+            _core.progress(int(counts[0] or 0), int(counts[1] or 0))
+
+    def phase(self, name: object, timeout: object) -> _Span:
+        budget = None
+        try:
+            budget = None if timeout is None else seconds("a phase's timeout", timeout)
+        except ValueError as error:
+            guard.warn(str(error))
+        return _Span(self._open, name=str(name)[:_MAX_TEXT], timeout_s=budget)
+
+    def idle(self) -> _Span:
+        return _Span(self._open, name="idle", idle=True)
+
+    def note(self, facts: dict[str, object]) -> None:
+        with guard.guarded():
+            kept = {name: _fact(value) for name, value in facts.items()}
+            post = encode({"at_ns": time.time_ns(), "facts": kept})
+            if membership.take_part() and not _core.post(BOARD_NOTES, post):
+                guard.warn("note() keeps about 450 bytes a call; a larger one was dropped")

@@ -1,0 +1,85 @@
+/* What the parts of the C core share. Functions here need the GIL unless they say otherwise. */
+#pragma once
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "../../journal/native/writer.h"
+
+/* Slow paths, supplied by Python through _core.configure(). */
+struct callbacks {
+    PyObject *resolve_group;  /* process group -> (slot, slot for host tensors) */
+    PyObject *is_library;     /* file name -> bool */
+    PyObject *name_thread;    /* () -> str */
+    PyObject *note_exception; /* exception -> its serial on the board */
+    PyObject *report_error;   /* exception -> None */
+};
+
+extern struct callbacks callbacks;
+extern struct intern_table python_texts;
+extern unsigned journal_epoch; /* counts journals opened, so that caches notice a fork */
+
+/* module.c: hands the pending error to report_error and returns 0. An error that is no
+   Exception (Ctrl-C, SystemExit from a signal handler) is the job's: it stays, and -1 is returned. */
+int absorb_error(void);
+uint32_t intern_string(PyObject *string);
+
+/* sites.c */
+int current_site(uint32_t *site, uint32_t *digest);
+void forget_sites(void);
+
+/* arguments.c */
+struct signature {
+    const char *roles;       /* one letter for each positional argument */
+    PyObject *keyword_roles; /* dict of keyword to letter */
+    bool has_root, has_reduce_op;
+};
+struct arguments { PyObject *inputs, *outputs, *input_splits, *output_splits, *first_tensor; };
+int arguments_init(void);
+int read_arguments(const struct signature *signature, PyObject *const *args, Py_ssize_t count,
+                   PyObject *keywords, struct arguments *found, struct op *op);
+int store_shapes(const struct arguments *found, struct op *op);
+bool is_traced_tensor(PyObject *tensor);
+void forget_dtypes(void);
+
+/* open_ops.c */
+int open_op(struct op *op);
+struct op *op_returned(int slot, uint64_t id); /* NULL once it has been closed */
+void close_op(int slot, uint32_t flags);
+void attach_work(int slot, PyObject *work);
+void attach_batch(uint32_t batch, PyObject *work);
+int next_slot_of_work(PyObject *work, int after);
+bool was_tapped(uint64_t thread, uint64_t at_ns); /* no GIL */
+void forget_open_ops(void);
+
+/* wrapper.c: a callable that stands in for another and adds no Python frame. */
+struct wrapper {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *original, *owner, *before, *after, *roles, *dict, *weakrefs;
+    struct signature signature;
+    PyObject *name;
+    uint32_t name_id, flags;
+    unsigned name_epoch;
+};
+extern PyTypeObject wrapper_type;
+struct wrapper *new_wrapper(PyObject *original, PyObject *owner, vectorcallfunc call);
+PyObject *make_hook(PyObject *module, PyObject *args);
+
+/* tap.c */
+int tap_init(void);
+PyObject *make_tap(PyObject *module, PyObject *args);
+void note_backend_counter(int slot, uint64_t counter);
+void forget_groups(void);
+
+/* pulse.c: no GIL */
+int pulse_start(int alarm_signal, int stacks_fd);
+uint32_t pulse_wait_for_question(uint32_t last);
+void pulse_forget(void);
+
+/* mirror.c: no GIL */
+void mirror_sync(void);
+void mirror_forget(void);
+
+/* peek.c: no GIL. Reads this process's memory in a way that cannot fault. */
+bool peek(uint64_t address, void *into, size_t size);
+uint32_t peek_site(struct intern_table *texts, uint64_t frames_vector);

@@ -1,0 +1,165 @@
+/* Reads shapes, dtypes, roots and splits from a call's arguments. Never a tensor's contents. */
+#include "agent.h"
+
+#define DTYPE_SLOTS 64
+#define MAX_NESTING 2
+
+static PyObject *shape_name, *dtype_name, *root_name, *reduce_op_name;
+static struct { PyObject *dtype; uint32_t text; } dtypes[DTYPE_SLOTS];
+
+int arguments_init(void) {
+    shape_name = PyUnicode_InternFromString("shape");
+    dtype_name = PyUnicode_InternFromString("dtype");
+    root_name = PyUnicode_InternFromString("rootRank");
+    reduce_op_name = PyUnicode_InternFromString("reduceOp");
+    return shape_name && dtype_name && root_name && reduce_op_name ? 0 : -1;
+}
+
+void forget_dtypes(void) { memset(dtypes, 0, sizeof dtypes); }
+
+/* A bad argument is for torch to reject, with its own message. */
+static int ignore_bad_argument(void) {
+    if (!PyErr_Occurred()) return 0;
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+    PyErr_Clear();
+    return 0;
+}
+
+static bool is_sequence(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }
+
+/* Tracing runs the call on stand-in tensors, and nothing is sent. */
+bool is_traced_tensor(PyObject *tensor) {
+    const char *type = Py_TYPE(tensor)->tp_name;
+    return type[0] == 'F' && (!strcmp(type, "FakeTensor") || !strcmp(type, "FunctionalTensor"));
+}
+
+static PyObject *first_tensor(PyObject *value) {
+    for (int depth = 0; value && is_sequence(value); depth++) {
+        if (depth == MAX_NESTING || !PySequence_Fast_GET_SIZE(value)) return NULL;
+        value = PySequence_Fast_GET_ITEM(value, 0);
+    }
+    return value;
+}
+
+static void read_int(PyObject *value, int32_t *into) {
+    if (!PyIndex_Check(value)) return;
+    Py_ssize_t number = PyNumber_AsSsize_t(value, NULL);
+    if (!PyErr_Occurred()) *into = (int32_t)number;
+}
+
+/* Overloads put an options object, a root or a reduce op in the same place. */
+static void read_option(const struct signature *signature, PyObject *value, struct op *op) {
+    const char *type = Py_TYPE(value)->tp_name;
+    if (strstr(type, "Options")) {
+        PyObject *root = signature->has_root ? PyObject_GetAttr(value, root_name) : NULL;
+        if (root) read_int(root, &op->peer);
+        Py_XDECREF(root);
+        if (!signature->has_reduce_op || PyErr_Occurred()) return;
+        PyObject *reduce_op = PyObject_GetAttr(value, reduce_op_name);
+        if (reduce_op) op->reduce_op = (int16_t)PyObject_Hash(reduce_op); /* its enum value */
+        Py_XDECREF(reduce_op);
+    } else if (strstr(type, "ReduceOp") || strstr(type, "RedOpType")) {
+        op->reduce_op = (int16_t)PyObject_Hash(value);
+    } else if (signature->has_root) {
+        read_int(value, &op->peer);
+    }
+}
+
+static char keyword_role(const struct signature *signature, PyObject *keyword) {
+    PyObject *role = PyDict_GetItem(signature->keyword_roles, keyword);
+    return role ? (char)PyUnicode_READ_CHAR(role, 0) : 0;
+}
+
+int read_arguments(const struct signature *signature, PyObject *const *args, Py_ssize_t count,
+                   PyObject *keywords, struct arguments *found, struct op *op) {
+    *found = (struct arguments){0};
+    op->peer = signature->has_root ? 0 : -1;
+    op->reduce_op = signature->has_reduce_op ? 0 : -1;
+    Py_ssize_t total = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    Py_ssize_t known = (Py_ssize_t)strlen(signature->roles);
+    for (Py_ssize_t i = 0; i < total; i++) {
+        char role = i >= count ? keyword_role(signature, PyTuple_GET_ITEM(keywords, i - count))
+                               : i < known ? signature->roles[i] : 0;
+        switch (role) {
+        case 'i': found->inputs = args[i]; break;
+        case 'o': found->outputs = args[i]; break;
+        case 'I': found->input_splits = args[i]; break;
+        case 'O': found->output_splits = args[i]; break;
+        case 'p': read_int(args[i], &op->peer); break;
+        case 't': read_int(args[i], &op->tag); break;
+        case 'v': read_option(signature, args[i], op); break;
+        }
+        if (ignore_bad_argument()) return -1;
+    }
+    found->first_tensor = first_tensor(found->inputs);
+    if (!found->first_tensor) found->first_tensor = first_tensor(found->outputs);
+    return 0;
+}
+
+static uint32_t dtype_text(PyObject *dtype) {
+    for (int i = 0; i < DTYPE_SLOTS; i++) {
+        if (dtypes[i].dtype == dtype) return dtypes[i].text;
+        if (dtypes[i].dtype) continue;
+        PyObject *name = PyObject_Str(dtype);
+        if (!name) return 0;
+        dtypes[i].text = intern_string(name);
+        dtypes[i].dtype = Py_NewRef(dtype);
+        Py_DECREF(name);
+        return dtypes[i].text;
+    }
+    return 0;
+}
+
+/* Only plain ints: converting a symbolic one would add a guard to a compiled graph. */
+static bool add_sizes(struct details *details, PyObject *sizes) {
+    if (sizes && !is_sequence(sizes)) return false;
+    Py_ssize_t count = sizes ? PySequence_Fast_GET_SIZE(sizes) : 0;
+    details_add(details, (uint64_t)count);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *size = PySequence_Fast_GET_ITEM(sizes, i);
+        long long number = PyLong_Check(size) ? PyLong_AsLongLong(size) : -1;
+        if (number < 0) return false;
+        details_add(details, (uint64_t)number);
+    }
+    return true;
+}
+
+static bool add_tensors(struct details *details, PyObject *value, int depth) {
+    if (is_sequence(value)) {
+        for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); i++) {
+            PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, i));
+            bool added = depth < MAX_NESTING && add_tensors(details, item, depth + 1);
+            Py_DECREF(item);
+            if (!added) return false;
+        }
+        return true;
+    }
+    PyObject *dtype = PyObject_GetAttr(value, dtype_name);
+    uint32_t text = dtype ? dtype_text(dtype) : 0;
+    Py_XDECREF(dtype);
+    PyObject *shape = text ? PyObject_GetAttr(value, shape_name) : NULL;
+    details_add(details, text);
+    bool added = shape && add_sizes(details, shape);
+    Py_XDECREF(shape);
+    return added;
+}
+
+static bool add_tensor_list(struct details *details, PyObject *tensors) {
+    bool added = !tensors || add_tensors(details, tensors, 0);
+    details_add(details, 0);
+    return added;
+}
+
+int store_shapes(const struct arguments *found, struct op *op) {
+    /* A tensor subclass can run Python and so let another thread in, which then goes without. */
+    static struct details details;
+    static unsigned busy_in_epoch;
+    if (busy_in_epoch == journal_epoch) return 0;
+    busy_in_epoch = journal_epoch;
+    details_reset(&details);
+    bool whole = add_tensor_list(&details, found->inputs) && add_tensor_list(&details, found->outputs) &&
+                 add_sizes(&details, found->input_splits) && add_sizes(&details, found->output_splits);
+    if (whole) details_store(&details, op);
+    busy_in_epoch = 0;
+    return ignore_bad_argument();
+}

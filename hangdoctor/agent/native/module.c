@@ -1,0 +1,185 @@
+/* hangdoctor.agent._core: what Python may ask of the C core. _core.pyi documents each function. */
+#include "agent.h"
+
+#include <pthread.h>
+
+struct callbacks callbacks;
+struct intern_table python_texts;
+unsigned journal_epoch;
+
+int absorb_error(void) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    if (callbacks.report_error) Py_XDECREF(PyObject_CallOneArg(callbacks.report_error, error));
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+    PyErr_Clear();
+    return 0;
+}
+
+uint32_t intern_string(PyObject *string) {
+    Py_ssize_t size;
+    const char *bytes = PyUnicode_AsUTF8AndSize(string, &size);
+    if (!bytes) PyErr_Clear();
+    return bytes && size ? intern_text(&python_texts, bytes, (size_t)size) : 0;
+}
+
+static PyObject *none_or_errno(int error) {
+    if (!error) Py_RETURN_NONE;
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static void abandon_journal(void) { journal = NULL; }
+
+static void record_exit(int status, void *unused) {
+    (void)unused;
+    if (!journal) return;
+    if (journal_is_grown()) mirror_sync();
+    journal->header.exit_status = status & 0xff;
+    PUBLISH(journal->header.exit_ns, now_ns());
+}
+
+#define FUNCTION(name) static PyObject *core_##name(PyObject *Py_UNUSED(module), PyObject *args)
+
+FUNCTION(configure) {
+    struct callbacks given;
+    if (!PyArg_ParseTuple(args, "OOOOO", &given.resolve_group, &given.is_library, &given.name_thread,
+                          &given.note_exception, &given.report_error))
+        return NULL;
+    Py_INCREF(args); /* keeps them for the life of the process */
+    callbacks = given;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(open) {
+    int fd;
+    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
+    if (journal || !callbacks.report_error) return none_or_errno(EINVAL);
+    if (journal_epoch++) { /* a forked child: what the caches hold is the parent's */
+        memset(&python_texts, 0, sizeof python_texts);
+        forget_sites();
+        forget_dtypes();
+        forget_open_ops();
+        forget_groups();
+        pulse_forget();
+        mirror_forget();
+    } else {
+        pthread_atfork(NULL, NULL, abandon_journal);
+#ifdef __GLIBC__
+        on_exit(record_exit, NULL);
+#endif
+    }
+    return none_or_errno(journal_open(fd));
+}
+
+FUNCTION(grow) {
+    int fd;
+    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
+    return none_or_errno(journal ? journal_grow(fd) : EINVAL);
+}
+
+FUNCTION(start_pulse) {
+    int alarm_signal, stacks_fd;
+    if (!PyArg_ParseTuple(args, "ii", &alarm_signal, &stacks_fd)) return NULL;
+    return none_or_errno(journal ? pulse_start(alarm_signal, stacks_fd) : EINVAL);
+}
+
+FUNCTION(wait_for_question) {
+    unsigned question;
+    if (!PyArg_ParseTuple(args, "I", &question)) return NULL;
+    if (!journal) return none_or_errno(EINVAL);
+    PUBLISH(journal->header.answered, question);
+    Py_BEGIN_ALLOW_THREADS
+    question = pulse_wait_for_question(question);
+    Py_END_ALLOW_THREADS
+    return Py_BuildValue("IN", question, PyBool_FromLong(journal->control.want_dump));
+}
+
+FUNCTION(post) {
+    unsigned board;
+    const char *bytes;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "Is#", &board, &bytes, &size)) return NULL;
+    return PyLong_FromUnsignedLongLong(journal_post(board, bytes, (size_t)size) ? journal->header.posted[board] : 0);
+}
+
+FUNCTION(intern) {
+    PyObject *text;
+    if (!PyArg_ParseTuple(args, "U", &text)) return NULL;
+    return PyLong_FromUnsignedLong(journal_is_grown() ? intern_string(text) : 0);
+}
+
+FUNCTION(site) {
+    (void)args;
+    uint32_t site = 0, digest;
+    if (journal_is_grown() && current_site(&site, &digest)) return NULL;
+    return PyLong_FromUnsignedLong(site);
+}
+
+FUNCTION(add_group) {
+    unsigned flags, members;
+    unsigned long long created_ns;
+    const char *name, *description;
+    if (!PyArg_ParseTuple(args, "IKsIs", &flags, &created_ns, &name, &members, &description)) return NULL;
+    return PyLong_FromLong(journal_is_grown() ? group_add(flags, created_ns, name, members, description) : -1);
+}
+
+FUNCTION(close_group) {
+    unsigned slot;
+    if (!PyArg_ParseTuple(args, "I", &slot)) return NULL;
+    if (journal_is_grown() && slot < GROUP_SLOTS) PUBLISH(journal->groups[slot].closed_ns, now_ns());
+    Py_RETURN_NONE;
+}
+
+FUNCTION(set_backend_counter) {
+    unsigned slot;
+    unsigned long long counter;
+    if (!PyArg_ParseTuple(args, "IK", &slot, &counter)) return NULL;
+    if (journal_is_grown() && slot < GROUP_SLOTS) note_backend_counter((int)slot, counter);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(progress) {
+    long long done, pending;
+    if (!PyArg_ParseTuple(args, "LL", &done, &pending)) return NULL;
+    if (!journal) Py_RETURN_NONE;
+    struct header *header = &journal->header;
+    header->progress_ns = now_ns();
+    if (done > 0) header->advanced_ns = header->progress_ns;
+    header->done = (int64_t)((uint64_t)header->done + (uint64_t)done);
+    if (pending >= 0) header->pending = pending;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(record_exit) {
+    int status;
+    if (!PyArg_ParseTuple(args, "i", &status)) return NULL;
+    record_exit(status, NULL);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(mirror_is_live) {
+    (void)args;
+    return PyBool_FromLong(journal && journal->header.mirror_state == MIRROR_LIVE);
+}
+
+#define ENTRY(name) {#name, core_##name, METH_VARARGS, NULL}
+
+static PyMethodDef functions[] = {
+    ENTRY(configure), ENTRY(open), ENTRY(grow), ENTRY(start_pulse), ENTRY(wait_for_question), ENTRY(post),
+    ENTRY(intern), ENTRY(site), ENTRY(add_group), ENTRY(close_group), ENTRY(set_backend_counter),
+    ENTRY(progress), ENTRY(record_exit), ENTRY(mirror_is_live),
+    {"tap", make_tap, METH_VARARGS, NULL}, {"hook", make_hook, METH_VARARGS, NULL}, {0}};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hangdoctor.agent._core", .m_size = -1,
+                                     .m_methods = functions};
+    if (PyType_Ready(&wrapper_type) || tap_init() || arguments_init()) return NULL;
+    return PyModule_Create(&definition);
+}
