@@ -1,0 +1,1 @@
+"""Evidence from live processes, one source a file."""

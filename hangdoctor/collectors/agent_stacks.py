@@ -1,0 +1,62 @@
+"""Python stacks from the agent's faulthandler, for where ptrace is not allowed."""
+
+import contextlib
+import time
+
+import msgspec
+
+from hangdoctor.collectors import procfs
+from hangdoctor.collectors.deadline import Unavailable, wait_until
+from hangdoctor.journal import control, places
+from hangdoctor.journal.file import JournalFile
+from hangdoctor.model.code import Stack
+from hangdoctor.readers import faulthandler_text
+
+_HANDLER_S = 0.05
+_RESPONDER = "_answer_for_ever"
+
+
+class _Thread(msgspec.Struct):
+    ident: int
+    name: str
+    tid: int | None
+
+
+def without_responder(stacks: list[Stack]) -> list[Stack]:
+    return [stack for stack in stacks if stack.frames and stack.frames[-1].function != _RESPONDER]
+
+
+def _named_stacks(file: JournalFile, text: bytes, main_thread: int) -> list[Stack]:
+    threads = {}
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        answer = file.beside(places.ANSWER).read_bytes()
+        threads = {thread.ident: thread for thread in msgspec.json.decode(answer, type=list[_Thread])}
+    stacks = without_responder(faulthandler_text.read_stacks(text.decode(errors="replace")))
+    for stack in stacks:
+        stack.is_main = stack.thread == main_thread
+        if thread := threads.get(stack.thread):
+            stack.name, stack.tid = thread.name, thread.tid
+    return stacks
+
+
+def read_answer(file: JournalFile, main_thread: int) -> list[Stack]:
+    try:
+        return _named_stacks(file, file.beside(places.STACKS).read_bytes(), main_thread)
+    except OSError:
+        return []
+
+
+def read_by_signal(file: JournalFile, main_thread: int, seconds: float) -> list[Stack]:
+    """Only for a process whose GIL is stuck, and only after a verdict.
+
+    A running main thread is the holder, and cannot change its frames while it prints them. A sleeping
+    one would be woken by the signal, so then the agent's own thread takes it.
+    """
+    output, pid = file.beside(places.ALARM), file.header().pid
+    start = output.stat().st_size
+    main = procfs.read_stat(pid, pid)
+    alarm = control.raise_alarm(file, pid if main and main.state == "R" else 0)
+    if not wait_until(lambda: file.header().alarmed == alarm and output.stat().st_size > start, seconds):
+        raise Unavailable("the GIL is held, and faulthandler's signal got no answer or is the job's own")
+    time.sleep(_HANDLER_S)  # the handler writes piece by piece
+    return _named_stacks(file, output.read_bytes()[start:], main_thread)

@@ -1,0 +1,119 @@
+"""What /proc shows of a process."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from hangdoctor.collectors import secrets
+from hangdoctor.model.snapshot import Ending
+
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+
+
+class Stat(NamedTuple):
+    name: str
+    state: str
+    parent_pid: int
+    cpu_s: float
+    """With that of the children it has waited for."""
+    threads: int
+    start_ticks: int
+    wait_status: int
+
+    @property
+    def has_ended(self) -> bool:
+        """A main thread that left by itself is a zombie too, while the others run on."""
+        return self.state in "ZX" and self.threads <= 1
+
+
+def read_stat(pid: int, tid: int | None = None) -> Stat | None:
+    """psutil has neither the start time in ticks nor a zombie's status."""
+    try:
+        content = Path(f"/proc/{pid}/task/{tid}/stat" if tid else f"/proc/{pid}/stat").read_bytes()
+    except OSError:
+        return None
+    start, _, rest = content.decode(errors="replace").rpartition(")")
+    fields = rest.split()
+    if len(fields) < 20:
+        return None
+    cpu_s = sum(map(int, fields[11:15])) / _TICKS_PER_S
+    status = int(fields[49]) if len(fields) > 49 else 0
+    return Stat(start.partition("(")[2], fields[0], int(fields[1]), cpu_s, int(fields[17]), int(fields[19]), status)
+
+
+def ending_from_status(wait_status: int, at_ns: int) -> Ending:
+    if not os.WIFSIGNALED(wait_status):
+        return Ending(at_ns, status=os.WEXITSTATUS(wait_status))
+    number = os.WTERMSIG(wait_status)
+    known = {member.value: member.name for member in signal.Signals}
+    return Ending(at_ns, signal=known.get(number, f"signal {number}"))
+
+
+def stopped_by(pid: int, stat: Stat) -> str | None:
+    if stat.state in "Tt":
+        return "a signal" if stat.state == "T" else "a debugger"
+    with contextlib.suppress(OSError):
+        mounts = {mount.mountpoint: mount for mount in psutil.disk_partitions(all=True)}
+        for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            for point, mount in mounts.items():
+                if not controller and mount.fstype == "cgroup2" and _says(f"{point}{group}/cgroup.events", "frozen 1"):
+                    return "the cgroup freezer"
+                if controller == "freezer" == Path(point).name and _says(f"{point}{group}/freezer.state", "FROZEN"):
+                    return "the cgroup freezer"
+    return None
+
+
+def _says(path: str, line: str) -> bool:
+    try:
+        return line in Path(path).read_text().splitlines()
+    except OSError:
+        return False
+
+
+class ProcessTree:
+    """Who is whose child, from one pass over /proc."""
+
+    def __init__(self) -> None:
+        self._children: dict[int, list[int]] = {}
+        for pid in psutil.pids():
+            if stat := read_stat(pid):
+                self._children.setdefault(stat.parent_pid, []).append(pid)
+
+    def descendants(self, pid: int) -> list[int]:
+        found = list(self._children.get(pid, ()))
+        for descendant in found:
+            found += [child for child in self._children.get(descendant, ()) if child != pid]
+        return found
+
+
+def read_launch(pid: int) -> tuple[list[str], dict[str, str]]:
+    """The command line and the environment, as they may go into a bundle."""
+    try:
+        process = psutil.Process(pid)
+        return secrets.mask_command(process.cmdline()), secrets.allowed_environment(process.environ())
+    except psutil.Error:
+        return [], {}
+
+
+class Usage(NamedTuple):
+    cpu_s: float
+    io_bytes: int
+
+
+def read_usage(pid: int, tree: ProcessTree) -> Usage:
+    """Of the process and its descendants. Time spent waiting for a core counts, as on a crowded host."""
+    cpu_s, io_bytes = 0.0, 0
+    for member in (pid, *tree.descendants(pid)):
+        if stat := read_stat(member):
+            cpu_s += stat.cpu_s
+        with contextlib.suppress(OSError, IndexError):
+            cpu_s += int(Path(f"/proc/{member}/schedstat").read_text().split()[1]) / 1e9
+        with contextlib.suppress(psutil.Error, AttributeError):
+            io = psutil.Process(member).io_counters()
+            io_bytes += io.read_chars + io.write_chars + io.read_bytes
+    return Usage(cpu_s, io_bytes)

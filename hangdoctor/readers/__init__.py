@@ -1,0 +1,1 @@
+"""Evidence from files that other tools wrote, one format a file."""
