@@ -1,0 +1,1 @@
+"""A pure function from a snapshot to a diagnosis."""

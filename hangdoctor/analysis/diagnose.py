@@ -1,0 +1,93 @@
+"""Runs the rules over a snapshot."""
+
+from hangdoctor.analysis import activity
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.drafts import Draft, finish
+from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.rules import (
+    absent,
+    deadlock,
+    exited,
+    frozen,
+    init,
+    link_mismatch,
+    mismatch,
+    transport,
+    undecided,
+)
+from hangdoctor.analysis.rules.absent import Lateness
+from hangdoctor.model.diagnosis import Diagnosis, State
+from hangdoctor.model.snapshot import Snapshot
+
+# A rule passes over the ranks that an earlier one has explained, so a cause outranks what it leads to.
+_RULES = (init, mismatch, link_mismatch, exited, frozen, deadlock, absent, transport, undecided)
+_REMARKS = {
+    Lateness.IDLE: ("waits", "for work, and the ranks behind it for a command"),
+    Lateness.WARMING_UP: ("keeps", "others waiting, but is still busy with start-up or compilation"),
+    Lateness.UNCLEAR: (
+        "keeps",
+        "others in a broadcast or receive; with no stack, idle cannot be told from stuck",
+    ),
+}
+
+
+def _drafts(graph: WaitGraph) -> list[Draft]:
+    drafts: list[Draft] = []
+    explained: set[int] = set()
+    for rule in _RULES:
+        found = list(rule.find(graph, explained))
+        drafts += found
+        for draft in found:
+            if draft.holds_up_job:
+                explained |= draft.involved | graph.behind(draft.involved)
+    return sorted(drafts, key=lambda draft: draft.onset_ns)
+
+
+def _fault_state(graph: WaitGraph, drafts: list[Draft]) -> State:
+    died = any(end.standing in ("cause", "consequence") for end in graph.ends.values())
+    hangs = any(draft.holds_up_job and draft.kind != "exited" for draft in drafts)
+    still_waits = any(not wait.rank.has_ended and not wait.failed for wait in graph.all_waits())
+    return "hung" if (still_waits and any(d.holds_up_job for d in drafts)) or (hangs and not died) else "failed"
+
+
+def _calm(graph: WaitGraph) -> Diagnosis:
+    judged: dict[Lateness, list[int]] = {}
+    for number, claims in absent.sinks(graph).items():
+        judged.setdefault(absent.judge(graph, graph.job.ranks[number], claims), []).append(number)
+    remarks = [
+        words.sentence(f"{words.do(judged[lateness], verb)} {rest}")
+        for lateness, (verb, rest) in _REMARKS.items()
+        if lateness in judged
+    ]
+    if Lateness.UNCLEAR in judged:
+        return Diagnosis(state="unknown", remarks=remarks)
+    live = [rank for rank in graph.job.ranks.values() if not rank.has_ended]
+    all_wait_for_input = bool(live) and all(activity.waits_for_input(graph.job, rank) for rank in live)
+    idle = all_wait_for_input or (Lateness.IDLE in judged and Lateness.IN_TIME not in judged)
+    return Diagnosis(state="idle" if idle else "healthy", remarks=remarks)
+
+
+def diagnose(snapshot: Snapshot) -> Diagnosis:
+    job = Job(snapshot)
+    if not job.ranks:
+        return Diagnosis(state="unknown", remarks=["No process here has a rank, so there is nothing to compare."])
+    if any(rank.process.groups for rank in job.duplicates):
+        return Diagnosis(
+            state="unknown", remarks=["Several jobs are mixed here, and their ranks cannot be told apart."]
+        )
+    graph = WaitGraph(job)
+    drafts = _drafts(graph)
+    if not drafts:
+        return _calm(graph)
+    return Diagnosis(state=_fault_state(graph, drafts), findings=[finish(graph, draft) for draft in drafts])
+
+
+def excused_pids(snapshot: Snapshot) -> set[int]:
+    """The ranks that have a good reason to be silent right now."""
+    job = Job(snapshot)
+    return {
+        rank.process.pid
+        for rank in job.ranks.values()
+        if activity.waits_for_input(job, rank) or (activity.is_compiling(rank) and activity.is_busy(job, rank))
+    }

@@ -1,0 +1,145 @@
+"""A rule's conclusion, and how it becomes a finding: who waits, in what, and where everyone stands."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.explanations import Explanation
+from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.job import Rank, SharedGroup
+from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.code import Frame
+from hangdoctor.model.diagnosis import Confidence, Finding, Kind, Location, OperationSummary, Standing
+from hangdoctor.model.layers import user_frame
+from hangdoctor.model.operations import Operation, SetupCall
+from hangdoctor.model.ranges import name_ranks
+
+Calls = Mapping[int, Operation | SetupCall]
+_MAX_SENTENCES = 10
+
+
+@dataclass
+class Draft:
+    kind: Kind
+    confidence: Confidence
+    culprits: list[int]
+    involved: set[int]
+    """The ranks at the heart of it. Whoever waits for one of them is a victim."""
+    onset_ns: int
+    headline: str
+    divergences: list[Calls] = field(default_factory=list)
+    """What ranks issued where they parted, the earliest place first."""
+    group: SharedGroup | None = None
+    evidence: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    holds_up_job: bool = True
+
+    def explain(self, explanations: Iterable[Explanation]) -> None:
+        """Specific advice goes before the rule's general advice."""
+        found = list(explanations)
+        self.evidence += [explanation.evidence for explanation in found]
+        self.advice[:0] = [explanation.advice for explanation in found if explanation.advice]
+
+
+def standing_frame(graph: WaitGraph, rank: Rank, group: SharedGroup | None) -> Frame | None:
+    """Where the rank is now; for one that has ended, where it was last seen."""
+    waits = [wait for wait in graph.waits[rank.number] if not wait.background]
+    if waits and waits[0].call.state == "blocked" and (frame := user_frame(rank.frames(waits[0].call))):
+        return frame
+    if rank.uncaught and (frame := user_frame(rank.uncaught.frames)):
+        return frame
+    stack = rank.stack(rank.lane(waits[0].call.thread) if waits else rank.lanes_of(group)[0])
+    if stack and (frame := user_frame(stack.frames)):
+        return frame
+    if waits:
+        return user_frame(rank.frames(waits[0].call))
+    last = rank.process.operations[-1:]
+    halted = rank.has_ended or any(op.state == "blocked" for op in last)
+    return user_frame(rank.frames(last[0])) if last and halted else None
+
+
+def _summarise(graph: WaitGraph, call_sets: Iterable[Calls]) -> list[OperationSummary]:
+    summaries: dict[object, OperationSummary] = {}
+    for calls in call_sets:
+        for number, call in sorted(calls.items()):
+            rank = graph.job.ranks[number]
+            name, group, seq = words.true_name(rank, call), None, None
+            if isinstance(call, Operation):
+                group, seq = rank.groups[call.group], call.seq
+            summary = OperationSummary(name, group.title if group else None, seq, [])
+            listed = summaries.setdefault((name, group, seq), summary).ranks
+            if number not in listed[-1:]:
+                listed.append(number)
+    for summary in summaries.values():
+        summary.ranks = sorted(set(summary.ranks))
+    return list(summaries.values())
+
+
+def _locations(graph: WaitGraph, draft: Draft) -> list[Location]:
+    """With no culprit, those of every rank involved."""
+    found = []
+    for number in draft.culprits or sorted(draft.involved):
+        rank = graph.job.ranks[number]
+        frames = [standing_frame(graph, rank, draft.group)]
+        frames += [user_frame(rank.frames(calls[number])) for calls in draft.divergences if number in calls]
+        found += [Location(number, frame.file, frame.line, frame.function) for frame in frames if frame]
+    return list(dict.fromkeys(found))
+
+
+def _doing(graph: WaitGraph, rank: Rank, draft: Draft) -> str:
+    process = rank.process
+    waits = sorted(graph.waits[rank.number], key=lambda wait: wait.background)
+    if waits and (not waits[0].background or rank.number not in draft.culprits):
+        wait = waits[0]
+        verb = "failed in" if wait.failed else "last seen in" if rank.has_ended else "waiting in"
+        elsewhere = wait.group is not None and wait.group is not draft.group
+        group = f' on group "{wait.group.title}"' if wait.group and elsewhere else ""
+        return f"{verb} {words.with_arguments(rank, wait.call)}{group}"
+    last = process.operations[-1] if process.operations else None
+    inside = last is not None and last.state == "blocked"
+    after = f" {'inside' if inside else 'after'} {words.numbered(rank, last)}" if last else ""
+    end = graph.ends.get(rank.number)
+    if end and end.standing in ("cause", "clean"):
+        return f"ended{after}"
+    return f"stopped{after}" if process.stopped_by else f"elsewhere{after}"
+
+
+def _standings(graph: WaitGraph, draft: Draft, numbers: Iterable[int]) -> list[Standing]:
+    rows: dict[tuple[bool, str, str], list[int]] = {}
+    for number in sorted(numbers):
+        rank = graph.job.ranks[number]
+        where = words.place(standing_frame(graph, rank, draft.group))
+        rows.setdefault((number not in draft.culprits, _doing(graph, rank, draft), where), []).append(number)
+    ordered = sorted(rows.items(), key=lambda row: (row[0][0], row[1]))
+    return [Standing(ranks, doing, where) for (_, doing, where), ranks in ordered]
+
+
+def _merge_repeats(sentences: list[str]) -> list[str]:
+    distinct = list(dict.fromkeys(sentences))
+    if len(distinct) <= _MAX_SENTENCES:
+        return distinct
+    return [*distinct[:_MAX_SENTENCES], f"And {len(distinct) - _MAX_SENTENCES} more like these."]
+
+
+def finish(graph: WaitGraph, draft: Draft) -> Finding:
+    affected = draft.involved | graph.behind(draft.involved) if draft.holds_up_job else set(draft.culprits)
+    waits: list[Wait] = [wait for number in sorted(affected) for wait in graph.waits[number]]
+    waits = [wait for wait in waits if draft.holds_up_job]
+    direct = {id(wait) for wait in graph.waits_on(draft.involved)}
+    waits.sort(key=lambda wait: (wait.background, id(wait) not in direct))
+    waiting = sorted({wait.rank.number for wait in waits} - set(draft.culprits))
+    if phases := {phase.name for n in draft.culprits for phase in graph.job.ranks[n].process.phases[-1:]}:
+        draft.evidence.append(f"Phase of {name_ranks(draft.culprits)}: {', '.join(sorted(phases))}.")
+    return Finding(
+        kind=draft.kind,
+        confidence=draft.confidence,
+        culprits=sorted(draft.culprits),
+        waiting=waiting,
+        operations=_summarise(graph, [*draft.divergences, *({w.rank.number: w.call} for w in waits)]),
+        locations=_locations(graph, draft),
+        headline=draft.headline,
+        evidence=_merge_repeats(draft.evidence),
+        advice=_merge_repeats(draft.advice),
+        standings=_standings(graph, draft, affected) if draft.holds_up_job else [],
+        waited_s=round(max((graph.age_s(wait) for wait in waits if not wait.background), default=0.0), 1),
+    )

@@ -1,0 +1,124 @@
+"""Tells the rank whose end began the trouble from those that only followed it.
+
+When a rank dies, its peers get connection errors and the launcher kills the rest, all within moments,
+and a victim can be gone before the culprit is.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from hangdoctor.analysis.job import Job, Rank
+from hangdoctor.model.code import RaisedError
+
+Standing = Literal["cause", "consequence", "clean", "external"]
+
+_REQUESTS_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+_COMMUNICATION = re.compile(
+    r"^Dist(Backend|Network|Store)Error|/gloo/|NCCL (error|communicator)|ncclRemoteError|monitoredBarrier"
+    r"|Connection (closed|reset) by peer|Timed out waiting|Gloo connectFullMesh"
+)
+_TIMEOUT = re.compile(r"(?i)timed? ?out|failed to pass monitoredBarrier")
+_LOST_PEER = ("EOFError", "BrokenPipeError", "ConnectionResetError")
+_ONE_MOMENT_NS = 2_000_000_000
+_SHUTDOWN_NS = 120_000_000_000
+
+
+def is_communication_error(error: RaisedError) -> bool:
+    return bool(_COMMUNICATION.search(f"{error.type}: {error.message}"))
+
+
+def timed_out(rank: Rank) -> bool:
+    errors = rank.process.exceptions
+    return any(is_communication_error(error) and _TIMEOUT.search(error.message) for error in errors)
+
+
+@dataclass
+class End:
+    rank: Rank
+    at_ns: int
+    last_alive_ns: int
+    how: str
+    """`exception`, `status`, `clean`, `unknown` or a signal's name."""
+    standing: Standing = "cause"
+
+    @property
+    def was_asked_to_stop(self) -> bool:
+        return self.how in _REQUESTS_TO_STOP
+
+    @property
+    def was_killed(self) -> bool:
+        return self.was_asked_to_stop or self.how in ("SIGKILL", "unknown")
+
+
+def _read_end(rank: Rank) -> End:
+    process, error = rank.process, rank.uncaught
+    ending = process.ending
+    assert ending is not None
+    events = [process.heartbeat_ns, *(op.last_event_ns for op in process.operations[-4:])]
+    last_alive_ns = min(ending.at_ns, max(events) or ending.at_ns)
+    if error:
+        how = "SIGINT" if error.type == "KeyboardInterrupt" else "exception"
+        return End(rank, error.at_ns, error.at_ns, how)
+    if ending.status == 0 or (process.leaving_ns and ending.status is None):
+        return End(rank, process.leaving_ns or ending.at_ns, last_alive_ns, "clean", "clean")
+    how = "status" if ending.status else ending.signal or "unknown"
+    return End(rank, process.leaving_ns or ending.at_ns, last_alive_ns, how)
+
+
+def _follows_from_another(job: Job, end: End, others: list[End], failed: set[int], overdue: set[int]) -> bool:
+    error = end.rank.uncaught
+    if end.how == "exception" and error:
+        lost_peer = error.type in _LOST_PEER and any(o.last_alive_ns < end.at_ns for o in others)
+        if lost_peer or is_communication_error(error):
+            return True
+    # torch's watchdog aborts a rank that waits too long, and people kill a job that hangs.
+    put_down = end.how == "SIGABRT" or (end.was_killed and job.snapshot.post_mortem)
+    if end.rank.number in failed or (put_down and end.rank.number in overdue):
+        return True
+    return end.was_killed and any(other.at_ns < end.last_alive_ns for other in others if other.how != "clean")
+
+
+def _is_same_fault(end: End, first: End) -> bool:
+    mine, theirs = end.rank.uncaught, first.rank.uncaught
+    if end.how == first.how == "exception" and mine and theirs:
+        return mine.type == theirs.type and mine.frames[:1] == theirs.frames[:1]
+    return end.how == first.how != "status" and end.last_alive_ns <= first.at_ns
+
+
+def _is_external(together: list[End], ends: list[End], job: Job) -> bool:
+    """A scheduler, a launcher or Ctrl-C stopped the job as a whole."""
+    first = together[0]
+    if not first.was_killed:
+        return False
+    if first.was_asked_to_stop and (len(together) > 1 or (first.rank.uncaught and len(ends) == len(job.ranks))):
+        return True
+    killed = [end for end in ends if end.was_killed and abs(end.at_ns - first.at_ns) < _ONE_MOMENT_NS]
+    if len(killed) < sum(end.how != "clean" for end in ends) or len(ends) < len(job.ranks):
+        return False
+    # With no status, a launcher's clean-up and a kill of everything look the same.
+    return len(killed) > 1 and (2 * len(together) > len(killed) or all(end.how == "unknown" for end in killed))
+
+
+def judge_ends(job: Job, failed: set[int], overdue: set[int]) -> dict[int, End]:
+    """`failed` has the ranks whose last operation failed, `overdue` those that had waited too long."""
+    ends = sorted((_read_end(rank) for rank in job.ranks.values() if rank.has_ended), key=lambda end: end.at_ns)
+    interrupted_ns = job.snapshot.interrupted_ns
+    for end in ends:
+        if interrupted_ns and 0 <= end.at_ns - interrupted_ns < _SHUTDOWN_NS:
+            end.standing = "external"
+        elif end.how != "clean" and _follows_from_another(job, end, [o for o in ends if o is not end], failed, overdue):
+            end.standing = "consequence"
+    if candidates := [end for end in ends if end.standing == "cause"]:
+        first = candidates[0]
+        if first.was_asked_to_stop:  # the launcher may have been quicker than a crash was to be seen
+            crashes = (end for end in candidates if not end.was_asked_to_stop and end.last_alive_ns < first.at_ns)
+            first = next(crashes, first)
+        together = [first, *(end for end in candidates if end is not first and _is_same_fault(end, first))]
+        external = _is_external(together, ends, job)
+        for end in ends:
+            if external and end.at_ns >= first.at_ns - _ONE_MOMENT_NS and end.how != "clean":
+                end.standing = "external"
+            elif end.standing == "cause" and not any(end is other for other in together):
+                end.standing = "consequence"
+    return {end.rank.number: end for end in ends}

@@ -1,0 +1,86 @@
+"""Exceptions, signals and exits."""
+
+from hangdoctor.analysis import habits
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.explanations.subject import Explanation, Subject
+
+_SIGNAL_ADVICE = {
+    "SIGKILL": "SIGKILL mostly comes from the out-of-memory killer or a supervisor: check `dmesg` and memory limits.",
+    "SIGSEGV": "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see the Python line.",
+    "SIGBUS": "SIGBUS mostly means that /dev/shm or a disk filled up under a mapped file.",
+    "SIGABRT": "Native code aborted. Its message is at the end of the rank's stderr.",
+}
+
+
+def _uncaught(subject: Subject) -> Explanation | None:
+    error = subject.rank.uncaught
+    if error is None:
+        return None
+    if "Expected to have finished reduction" in error.message:
+        return Explanation(
+            f"{subject.name} has an unused parameter, so DDP never reduced all of its gradients, and raised "
+            f"{error.type} in the next step.",
+            "Pass find_unused_parameters=True to DistributedDataParallel, or use every parameter in every step.",
+        )
+    lingering = "" if subject.rank.has_ended else ", and its process has not exited since"
+    return Explanation(f"{subject.name} raised {words.error_words(error)}{lingering}.", f"Fix the {error.type}.")
+
+
+def _in_flight(subject: Subject) -> Explanation | None:
+    last = next(reversed(subject.process.calls), None)
+    error = habits.new_exception(subject.rank, last) if last else None
+    if last is None or error is None or subject.rank.uncaught:
+        return None
+    return Explanation(
+        f"{subject.name} raised {words.error_words(error)}, and called {last.name} while handling it.",
+        f"Fix the {error.type}.",
+    )
+
+
+def _dead_thread(subject: Subject) -> Explanation | None:
+    errors = [error for error in subject.process.exceptions if error.fate == "ended a thread"]
+    if not errors:
+        return None
+    return Explanation(
+        f'{subject.name} lost its thread "{errors[-1].thread_name}" to {words.error_words(errors[-1])}.',
+        "Whatever waits for that thread waits for ever. Fix the error, and let a thread's death end the process.",
+    )
+
+
+def _ending(subject: Subject) -> Explanation | None:
+    process, ending = subject.process, subject.process.ending
+    if ending is None or subject.rank.uncaught:
+        return None
+    if ending.signal:
+        advice = _SIGNAL_ADVICE.get(
+            ending.signal, f"Find who sent {ending.signal}: the scheduler, a supervisor or the job."
+        )
+        return Explanation(f"{subject.name} (pid {process.pid}) was ended by {ending.signal}.", advice)
+    if ending.status is None:
+        return Explanation(f"{subject.name} left no record of its end, as after SIGKILL or a crash.", "Check `dmesg`.")
+    if not process.leaving_ns:
+        return Explanation(
+            f"{subject.name} left at once with status {ending.status}, by os._exit or from native code.",
+            "Look for a signal handler or a watchdog that exits. "
+"Exit with a status other than 0, so that the launcher ends the job.",
+        )
+    return Explanation(
+        f"{subject.name} came to the end of its program, or called sys.exit, with status {ending.status}.",
+        "Look for an early return or sys.exit, or for uneven batch counts: it may have run out of data first.",
+    )
+
+
+def _left_early(subject: Subject) -> Explanation | None:
+    process = subject.process
+    if process.leaving_ns and not process.ending and not subject.rank.uncaught:
+        return Explanation(f"{subject.name} has finished its program, and is still shutting down.")
+    destroyed = [call for call in process.setup_calls[-1:] if call.name == "destroy_process_group" and call.whole_job]
+    if destroyed and not destroyed[0].exception:
+        return Explanation(
+            f"{subject.name} called destroy_process_group{words.called_from(subject.rank, destroyed[0])}."
+        )
+    return None
+
+
+RULES = (_uncaught, _in_flight, _dead_thread, _left_early)
+EXIT_RULES = (*RULES, _ending)

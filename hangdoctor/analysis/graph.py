@@ -1,0 +1,92 @@
+"""The wait-for graph. Its sinks hold the job up, its cycles are deadlocks, and the rest are victims.
+
+Edges run from a rank to the meeting that it waits in, and from a meeting to each rank that it
+needs, so the graph stays linear in size however many ranks wait for however many.
+"""
+
+from collections.abc import Hashable, Iterable
+
+import networkx as nx
+
+from hangdoctor.analysis.ends import End, judge_ends, timed_out
+from hangdoctor.analysis.job import Job, Rank
+from hangdoctor.analysis.waits import Wait, WaitFinder
+
+
+class WaitGraph:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        finder = WaitFinder(job)
+        self.waits = {number: finder.waits_of(rank) for number, rank in job.ranks.items()}
+        failed = {number for number, waits in self.waits.items() if any(wait.failed for wait in waits)}
+        overdue = {number for number, waits in self.waits.items() if any(map(self._is_hopeless, waits))}
+        self.ends: dict[int, End] = judge_ends(job, failed, overdue)
+        self.stopped = {n for n, rank in job.ranks.items() if rank.process.stopped_by and not rank.has_ended}
+        self.crashed = {number for number, end in self.ends.items() if end.standing == "cause"}
+        for number in self.stopped | self.crashed:
+            self.waits[number] = []
+        for number, end in self.ends.items():
+            if end.standing == "clean":  # it left these behind, and nothing held it back
+                self.waits[number] = [wait for wait in self.waits[number] if wait.failed]
+        self._meetings: dict[Hashable, list[Wait]] = {}
+        self._graph: nx.DiGraph[Hashable] = nx.DiGraph()
+        self._graph.add_nodes_from(job.ranks)
+        for wait in self.all_waits():
+            self._graph.add_edge(wait.rank.number, wait.meeting)
+            if wait.meeting not in self._meetings:
+                self._graph.add_edges_from((wait.meeting, needed) for needed in self.needed_by(wait))
+            self._meetings.setdefault(wait.meeting, []).append(wait)
+
+    def all_waits(self) -> list[Wait]:
+        return [wait for waits in self.waits.values() for wait in waits]
+
+    def needed_by(self, wait: Wait) -> set[int]:
+        """A rank that died or was stopped inside an operation holds it up as much as one outside it."""
+        halted = self.stopped | self.crashed
+        return set(wait.needs.missing) | (halted & wait.needs.inside) | (halted & wait.needs.unknown)
+
+    def age_s(self, wait: Wait) -> float:
+        return self.job.age_s(wait.rank, wait.since_ns)
+
+    def is_overdue(self, wait: Wait, awaited: Rank | None = None) -> bool:
+        if wait.failed and timed_out(wait.rank):
+            return True
+        return self.age_s(wait) >= self.job.patience_s(*([awaited] if awaited else []), wait.rank)
+
+    def _is_hopeless(self, wait: Wait) -> bool:
+        return not wait.background and not wait.is_parked and self.is_overdue(wait)
+
+    def is_blocked(self, number: int) -> bool:
+        return any(not wait.background for wait in self.waits.get(number, ()))
+
+    def waits_on(self, numbers: Iterable[int]) -> list[Wait]:
+        """The waits that need one of these ranks directly."""
+        meetings = dict.fromkeys(meeting for number in numbers for meeting in self._graph.predecessors(number))
+        return [wait for meeting in meetings for wait in self._meetings[meeting]]
+
+    def behind(self, numbers: Iterable[int]) -> set[int]:
+        """Every rank that waits for one of these, directly or through others."""
+        start = set(numbers)
+        layers = nx.bfs_layers(self._graph.reverse(copy=False), list(start)) if start else []
+        return {node for layer in layers for node in layer if isinstance(node, int)} - start
+
+    def knots(self) -> list[set[int]]:
+        """Sets of ranks that wait for each other and for nobody else."""
+        knots = (self._ranks_in(nodes) for nodes in nx.attracting_components(self._graph))
+        return [ranks for ranks in knots if len(ranks) > 1]
+
+    def cycles(self) -> list[set[int]]:
+        """Sets of ranks that wait for each other, whatever else happens."""
+        loose = [
+            (wait.rank.number, wait.meeting)
+            for wait in self.all_waits()
+            if wait.background or (wait.from_any_source and len(wait.needs.missing) > 1)
+        ]
+        firm = nx.DiGraph(self._graph)
+        firm.remove_edges_from(loose)
+        cycles = (self._ranks_in(nodes) for nodes in nx.strongly_connected_components(firm))
+        return [ranks for ranks in cycles if len(ranks) > 1]
+
+    @staticmethod
+    def _ranks_in(nodes: Iterable[Hashable]) -> set[int]:
+        return {node for node in nodes if isinstance(node, int)}

@@ -1,0 +1,120 @@
+"""Breaks ties: which rank departs from its own earlier steps, or from peers that did the same so far."""
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from hangdoctor.analysis.job import Job, Rank
+from hangdoctor.analysis.signatures import ASPECTS, family
+from hangdoctor.model.code import Frame, RaisedError
+from hangdoctor.model.layers import is_own_code
+from hangdoctor.model.operations import Operation, SetupCall
+
+Token = Callable[[Rank, Operation], Hashable]
+
+_REPEATS = 3
+_CONTEXT = 16
+_RANK_TEST = re.compile(r"(?i)(?<![a-z])rank|is_(local_|world_)?(main|master|primary|process_zero|driver)")
+
+
+def step_token(rank: Rank, operation: Operation) -> Hashable:
+    """The same step of the program, from whichever caller."""
+    return family(operation.name), rank.site(operation)[:1]
+
+
+def site_token(rank: Rank, operation: Operation) -> Hashable:
+    return family(operation.name), rank.site(operation)
+
+
+def own_step_token(rank: Rank, operation: Operation) -> Hashable:
+    link = (operation.peer, operation.tag) if operation.counted_apart else None
+    return step_token(rank, operation), operation.group, link
+
+
+def before(rank: Rank, operation: Operation) -> list[Operation]:
+    """What the same thread issued earlier."""
+    lane = rank.lane(operation.thread)
+    earlier = (op for op in rank.process.operations if op.entered_ns < operation.entered_ns)
+    return [op for op in earlier if rank.lane(op.thread) == lane]
+
+
+def loop_of(tokens: Sequence[Hashable]) -> Sequence[Hashable]:
+    """The body of the loop that the sequence ends in, starting with what would come next.
+    It must have run three times; of nested loops, the one that explains most is taken."""
+    text = tokens[::-1]
+    overlap = [0] * len(text)  # Z-algorithm: how far the text matches itself shifted by each period
+    left = right = best = best_reach = 0
+    for period in range(1, len(text) // _REPEATS + 1):
+        length = min(right - period, overlap[period - left]) if period < right else 0
+        while period + length < len(text) and text[length] == text[period + length]:
+            length += 1
+        overlap[period] = length
+        if period + length > right:
+            left, right = period, period + length
+        if length >= (_REPEATS - 1) * period and period + length > best_reach:
+            best, best_reach = period, period + length
+    return tokens[len(tokens) - best :]
+
+
+def keeps_own_order(rank: Rank, operation: Operation, token: Token = own_step_token) -> bool | None:
+    """None for an operation from outside the loop: that may be the job's next phase, and no departure."""
+    loop, now = loop_of([token(rank, op) for op in before(rank, operation)]), token(rank, operation)
+    return loop[0] == now if now in loop else None
+
+
+def keeps_own_arguments(rank: Rank, operation: Operation, aspect: str) -> bool | None:
+    read, site = ASPECTS[aspect], site_token(rank, operation)
+    loop = loop_of([read(op, False) for op in before(rank, operation) if site_token(rank, op) == site])
+    return loop[0] == read(operation, False) if loop else None
+
+
+def departing(verdicts: Mapping[int, bool | None]) -> list[int]:
+    """Those that depart, provided that every other rank is known to keep to its habit."""
+    odd = sorted(rank for rank, keeps in verdicts.items() if keeps is False)
+    return odd if None not in verdicts.values() and len(odd) < len(verdicts) else []
+
+
+def follows_peer(rank: Rank, operation: Operation, peer: Rank) -> bool | None:
+    """Whether the peer did the same since the last collective of both. None if their roles differ."""
+    mine = before(rank, operation)
+    for index in range(len(mine) - 1, -1, -1):
+        anchor = mine[index]
+        shared = rank.groups.get(anchor.group)
+        theirs = shared.collectives.get(peer.number, {}).get(anchor.seq or 0) if shared else None
+        if theirs and not anchor.counted_apart:
+            break
+    else:
+        return None
+    earlier = [step_token(rank, op) for op in mine[: index + 1]][-_CONTEXT:]
+    if earlier != [step_token(peer, op) for op in [*before(peer, theirs), theirs]][-_CONTEXT:]:
+        return None
+    since = [step_token(rank, op) for op in [*mine[index + 1 :], operation]]
+    later = (op for op in peer.process.operations if op.entered_ns > theirs.entered_ns)
+    theirs_since = [step_token(peer, op) for op in later][: len(since)]
+    if since == theirs_since:
+        return True
+    return None if since[: len(theirs_since)] == theirs_since else False
+
+
+def new_exception(rank: Rank, call: Operation | SetupCall) -> RaisedError | None:
+    """The exception in flight at this call, unless the rank has been working inside that handler for long."""
+    inside = sum(op.exception == call.exception and op.entered_ns < call.entered_ns for op in rank.process.operations)
+    return rank.error(call.exception) if call.exception and inside < _REPEATS else None
+
+
+def rank_condition(job: Job, rank: Rank, operation: Operation) -> tuple[Frame, str] | None:
+    """An `if` on the rank around the call, unless the rank has called its peers from under it before."""
+    earlier = {
+        frame
+        for site in {op.site for op in before(rank, operation) if _went_well(op)}
+        for frame in rank.process.sites.get(site, ())
+    }
+    for frame in filter(is_own_code, rank.frames(operation)):
+        line = job.source(frame)
+        for test in line.conditions if line and frame not in earlier else ():
+            if _RANK_TEST.search(test):
+                return frame, test
+    return None
+
+
+def _went_well(operation: Operation) -> bool:
+    return operation.state in ("finished", "unknown")

@@ -1,0 +1,179 @@
+"""A snapshot arranged for the rules: ranks by number, and each group with every member's view of it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from hangdoctor.model.code import Frame, Frames, RaisedError, SourceLine, Stack
+from hangdoctor.model.layers import is_own_code
+from hangdoctor.model.operations import Group, Operation, SetupCall
+from hangdoctor.model.snapshot import Process, Snapshot
+
+Site = tuple[tuple[str, int, str], ...]
+"""A call site in a form that is equal on every rank that called from there."""
+_SITE_DEPTH = 6  # as deep as the taps record
+
+
+@dataclass(eq=False)
+class SharedGroup:
+    first_view: Group
+    views: dict[int, Group] = field(default_factory=dict)
+    collectives: dict[int, dict[int, Operation]] = field(default_factory=dict)
+    """By rank, then by position."""
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        return self.first_view.members or ()
+
+    @property
+    def title(self) -> str:
+        group = self.first_view
+        if group.label == "default_pg" or group.name == "0":
+            return "default"
+        label = "" if group.label == "undefined" else group.label.removeprefix("mesh_")
+        return label or group.name[:8] or "unregistered"
+
+    @cached_property
+    def comparable(self) -> dict[int, Group]:
+        """The views whose positions mean the same thing."""
+        renumbered = any(view.numbering == "recorder" for view in self.views.values())
+        return {
+            rank: view
+            for rank, view in self.views.items()
+            if view.exact and not (renumbered and view.numbering == "backend" and view.issued)
+        }
+
+    @cached_property
+    def reached_by_all(self) -> int:
+        if len(self.comparable) < len(self.members):
+            return 0
+        return min((view.issued for view in self.comparable.values()), default=0)
+
+    def at(self, seq: int) -> dict[int, Operation]:
+        return {rank: self.collectives[rank][seq] for rank in self.comparable if seq in self.collectives[rank]}
+
+
+class Rank:
+    def __init__(self, number: int, process: Process) -> None:
+        self.number, self.process = number, process
+        self.groups: dict[int, SharedGroup] = {}
+        self._sites: dict[int, Site] = {}
+
+    @property
+    def has_ended(self) -> bool:
+        return self.process.ending is not None
+
+    @property
+    def now_ns(self) -> int:
+        """For a rank that has ended, time stands still."""
+        ending = self.process.ending
+        return min(ending.at_ns, self.process.observed_ns) if ending else self.process.observed_ns
+
+    def frames(self, call: Operation | SetupCall) -> Frames:
+        return self.process.sites.get(call.site, ())
+
+    def site(self, call: Operation | SetupCall) -> Site:
+        if call.site not in self._sites:
+            own = [frame for frame in self.frames(call) if is_own_code(frame)][:_SITE_DEPTH]
+            self._sites[call.site] = tuple((f.file.rpartition("/")[2], f.line, f.function) for f in own)
+        return self._sites[call.site]
+
+    def error(self, serial: int) -> RaisedError | None:
+        return next((error for error in self.process.exceptions if error.serial == serial), None)
+
+    @property
+    def uncaught(self) -> RaisedError | None:
+        return next((error for error in self.process.exceptions if error.fate == "uncaught"), None)
+
+    @cached_property
+    def side_threads(self) -> set[int]:
+        """Threads that the application started. Autograd's work for the main thread, and are not among them."""
+        named = {(op.thread, op.thread_name) for op in self.process.operations}
+        named |= {(stack.thread, stack.name) for stack in self.process.stacks if not stack.is_main}
+        return {thread for thread, name in named if name and not name.startswith(("MainThread", "Dummy"))}
+
+    def lane(self, thread: int) -> int:
+        """0 for the main thread and those that act for it."""
+        return thread if thread in self.side_threads else 0
+
+    def stack(self, lane: int) -> Stack | None:
+        stacks = self.process.stacks
+        own = next((stack for stack in stacks if lane and stack.thread == lane), None)
+        return own or next((stack for stack in stacks if stack.is_main), stacks[-1] if stacks else None)
+
+    def lanes_of(self, group: SharedGroup | None) -> list[int]:
+        """The lanes that have used the group, the latest first; failing that, the likeliest one."""
+        operations = self.process.operations[::-1]
+        used = dict.fromkeys(self.lane(op.thread) for op in operations if self.groups.get(op.group) is group)
+        lanes = dict.fromkeys(self.lane(op.thread) for op in operations)
+        return list(used or ([0] if 0 in lanes or not lanes else lanes))
+
+
+class Job:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.ranks: dict[int, Rank] = {}
+        self.duplicates: list[Rank] = []
+        for process in snapshot.ranks:
+            if process.rank is not None:
+                rank = Rank(process.rank, process)
+                if self.ranks.setdefault(process.rank, rank) is not rank:
+                    self.duplicates.append(rank)
+        self._identify_last_rank()
+        self.ranks = dict(sorted(self.ranks.items()))
+        self.groups = self._share_groups()
+
+    @property
+    def world_size(self) -> int:
+        return max((rank.process.world_size or 0 for rank in self.ranks.values()), default=0)
+
+    def _identify_last_rank(self) -> None:
+        """A spawned worker has no rank until it initialises, unless every other rank is taken."""
+        if len(self.ranks) + 1 != self.world_size or self.duplicates:
+            return
+        kinds = {(rank.process.parent_pid, rank.process.target) for rank in self.ranks.values()}
+        candidates = [
+            process
+            for process in self.snapshot.processes
+            if process.role == "helper" and process.target and kinds == {(process.parent_pid, process.target)}
+        ]
+        free = set(range(self.world_size)) - self.ranks.keys()
+        if len(candidates) == len(free) == 1:
+            self.ranks[min(free)] = Rank(min(free), candidates[0])
+
+    def _share_groups(self) -> list[SharedGroup]:
+        shared: dict[object, SharedGroup] = {}
+        for rank in self.ranks.values():
+            for view in rank.process.groups:
+                # A name alone is not enough: ranks that count groups differently give one name to two.
+                key = (view.generation, view.name, view.backend, view.members)
+                group = shared.setdefault(key if view.members else (rank.number, view.id), SharedGroup(view))
+                group.views[rank.number] = view
+                group.collectives[rank.number] = {}
+                rank.groups[view.id] = group
+            for operation in rank.process.operations:
+                known = rank.groups.get(operation.group)
+                current = known is not None and known.views[rank.number].id == operation.group
+                if known and current and operation.seq and not operation.counted_apart:
+                    known.collectives[rank.number].setdefault(operation.seq, operation)
+        return list(shared.values())
+
+    def age_s(self, rank: Rank, since_ns: int) -> float:
+        counted_from = self.snapshot.patience.counting_from_ns
+        if since_ns > rank.process.observed_ns and counted_from:  # the clock was set back
+            since_ns = counted_from
+        return max(0.0, (rank.now_ns - max(since_ns, counted_from)) / 1e9)
+
+    def budget_s(self, rank: Rank) -> float | None:
+        return self.snapshot.patience.budget(rank.process.phases)
+
+    def patience_s(self, *ranks: Rank) -> float:
+        """The budget of the first of these ranks that is in a phase with one."""
+        budgets = (self.budget_s(rank) for rank in ranks)
+        return next((budget for budget in budgets if budget), self.snapshot.patience.stall_after_s)
+
+    def source(self, frame: Frame) -> SourceLine | None:
+        return self.snapshot.sources.get(frame.file, {}).get(frame.line)
+
+    def source_text(self, frame: Frame) -> str:
+        line = self.source(frame)
+        return line.text if line else ""

@@ -1,0 +1,161 @@
+"""`absent`: a live rank never issued what others wait in. During set-up the kind is `init`."""
+
+from collections.abc import Iterator
+from enum import Enum
+
+from hangdoctor.analysis import activity, habits
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.drafts import Draft, standing_frame
+from hangdoctor.analysis.ends import timed_out
+from hangdoctor.analysis.explanations import explain_ranks
+from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.job import Rank
+from hangdoctor.analysis.rules.outlasting import has_finished, outlasting_draft
+from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.diagnosis import Kind
+from hangdoctor.model.ranges import name_ranks
+from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
+
+
+class Lateness(Enum):
+    IN_TIME = "in time"
+    IDLE = "idle"
+    WARMING_UP = "warming up"
+    UNCLEAR = "unclear"
+    ABSENT = "absent"
+
+
+def _claims_on(graph: WaitGraph, rank: Rank) -> list[Wait]:
+    """The waits that this rank alone can be asked to end, the oldest first. A listener's is not one."""
+    waits = [
+        wait
+        for wait in graph.waits_on([rank.number])
+        if not (wait.background and wait.is_parked) and not (wait.from_any_source and len(wait.needs.missing) > 1)
+    ]
+    return sorted(waits, key=lambda wait: wait.since_ns)
+
+
+def sinks(graph: WaitGraph) -> dict[int, list[Wait]]:
+    """Live ranks that wait for nobody, with the waits on them. A listener thread does not count as waiting."""
+    in_knots = {number for knot in graph.knots() for number in knot}
+    found = {}
+    for number, rank in graph.job.ranks.items():
+        end = graph.ends.get(number)
+        if number in graph.stopped or (end and end.standing in ("cause", "clean")) or graph.is_blocked(number):
+            continue
+        if (not graph.waits[number] or number in in_knots) and (claims := _claims_on(graph, rank)):
+            found[number] = claims
+    return found
+
+
+def _everyone_is_parked(graph: WaitGraph, rank: Rank) -> bool:
+    """A server's ranks also wait behind each other, but never in a reduction."""
+    waits = [wait for number in graph.behind([rank.number]) for wait in graph.waits[number]]
+    return all(wait.is_parked or any(phase.idle for phase in wait.rank.process.phases) for wait in waits)
+
+
+def _judge_parked(graph: WaitGraph, rank: Rank, wait: Wait) -> Lateness | None:
+    process = rank.process
+    pending = process.progress.pending if process.progress else None
+    thread_died = any(error.fate == "ended a thread" for error in process.exceptions)
+    if any(phase.idle for phase in process.phases):
+        return Lateness.IDLE
+    if pending or thread_died or process.gil_held or has_finished(rank) or rank.uncaught:
+        return None
+    if pending == 0 or activity.waits_for_input(graph.job, rank, wait.group):
+        return Lateness.IDLE
+    return None if process.stacks else Lateness.UNCLEAR
+
+
+def _is_starting_up(wait: Wait) -> bool:
+    operation = wait.operation
+    seen_before = operation is not None and any(
+        op.site == operation.site and op.name == operation.name for op in habits.before(wait.rank, operation)
+    )
+    return not seen_before and not activity.has_reached_steady_state(wait.rank)
+
+
+def judge(graph: WaitGraph, rank: Rank, claims: list[Wait]) -> Lateness:
+    job = graph.job
+    if any(wait.failed and (timed_out(wait.rank) or has_finished(rank)) for wait in claims):
+        return Lateness.ABSENT  # the job itself has given up on it
+    overdue = [wait for wait in claims if graph.is_overdue(wait, rank)]
+    wait = (overdue or claims)[0]
+    parked = _judge_parked(graph, rank, wait) if _everyone_is_parked(graph, rank) else None
+    if parked is Lateness.IDLE:
+        return parked
+    patience_s = job.patience_s(rank, wait.rank)
+    if not overdue or job.age_s(rank, activity.last_active_ns(rank, wait.group)) < patience_s:
+        return Lateness.IN_TIME
+    budgeted = job.budget_s(rank) is not None
+    if not budgeted and activity.is_busy(job, rank) and (activity.is_compiling(rank) or _is_starting_up(wait)):
+        return Lateness.WARMING_UP
+    # One that has just left its idle wait or its long phase starts afresh.
+    excuse_has_ended = not budgeted and not activity.waits_for_input(job, rank, wait.group)
+    if excuse_has_ended and rank.process.excused_ns and job.age_s(rank, rank.process.excused_ns) < patience_s:
+        return Lateness.IN_TIME
+    return parked or Lateness.ABSENT
+
+
+def _headline(culprits: list[int], wait: Wait) -> str:
+    who, what = name_ranks(culprits), words.numbered(wait.rank, wait.call)
+    if wait.call.name in ("send", "recv"):
+        return f"{who} never answered the {what} that rank {wait.rank.number} waits in{words.on_group(wait.group)}"
+    return f"{who} never called {what}{words.on_group(wait.group)}"
+
+
+def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
+    job, first = graph.job, graph.job.ranks[culprits[0]]
+    unsure = any(
+        activity.may_wait_for_a_peer(job, job.ranks[n], wait.group)
+        and not activity.waits_for_input(job, job.ranks[n], wait.group)
+        for n in culprits
+    )
+    unsure = unsure or bool(graph.waits[first.number]) or wait.is_parked or not first.process.stacks
+    kind: Kind = "absent" if wait.operation else "init"
+    draft = Draft(
+        kind,
+        "likely" if unsure else "proven",
+        culprits,
+        set(culprits),
+        wait.since_ns,
+        _headline(culprits, wait),
+    )
+    draft.group, draft.divergences = wait.group, [{wait.rank.number: wait.call}]
+    places: dict[str, list[int]] = {}
+    for number in culprits:
+        frame = standing_frame(graph, job.ranks[number], wait.group)
+        text = job.source_text(frame) if frame else ""
+        if frame:
+            places.setdefault(words.place(frame) + (f": `{text}`" if text else ""), []).append(number)
+    draft.evidence = [words.sentence(f"{words.do(ranks, 'is', 'are')} at {place}") for place, ranks in places.items()]
+    target = words.call_place(wait.rank, wait.call)
+    draft.advice = [
+        f"Find what keeps {name_ranks(culprits)} from reaching {target or wait.call.name}. If it is only slow, "
+        "raise --stall-after, or give that part its own budget with hangdoctor.phase(name, timeout=...)."
+    ]
+    if job.snapshot.post_mortem and not wait.failed and graph.age_s(wait) < SHORTEST_DEFAULT_STALL_S:
+        draft.confidence = "possible"
+        draft.evidence.append(
+            f"The journals end {graph.age_s(wait):.0f} s into the wait, so it may only have been slow."
+        )
+    draft.explain(explain_ranks(job, culprits, wait.group))
+    return draft
+
+
+def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    job = graph.job
+    late = {
+        number: next((wait for wait in claims if graph.is_overdue(wait, job.ranks[number])), claims[0])
+        for number, claims in sinks(graph).items()
+        if number not in explained and judge(graph, job.ranks[number], claims) is Lateness.ABSENT
+    }
+    # One that waits on a pipe, a queue or a store may only be waiting for the real culprit.
+    secondary = {n for n, wait in late.items() if activity.may_wait_for_a_peer(job, job.ranks[n], wait.group)}
+    if explained or len(secondary) < len(late):
+        late = {number: wait for number, wait in late.items() if number not in secondary}
+    for in_setup in (True, False):
+        waits = {number: wait for number, wait in late.items() if (wait.operation is None) == in_setup}
+        if waits:
+            first = min(waits.values(), key=lambda wait: wait.since_ns)
+            yield outlasting_draft(graph, first) or _draft(graph, sorted(waits), first)

@@ -1,0 +1,87 @@
+"""`deadlock`: ranks wait for each other, across groups or in sends and receives."""
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import habits
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.drafts import Draft
+from hangdoctor.analysis.explanations import explain_ranks
+from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.operations import POINT_TO_POINT, Operation
+from hangdoctor.model.ranges import name_ranks
+
+_MAX_PEERS = 32
+
+
+def _departing_from_peers(graph: WaitGraph, operations: dict[int, Operation]) -> list[int]:
+    """Measures each rank of the cycle against the ranks outside it that have had the same role."""
+    job = graph.job
+    outside = [rank for number, rank in job.ranks.items() if number not in operations][:_MAX_PEERS]
+    verdicts: dict[int, bool | None] = {}
+    for number, operation in operations.items():
+        answers = {habits.follows_peer(job.ranks[number], operation, peer) for peer in outside} - {None}
+        verdicts[number] = any(answers) if answers else None
+    return habits.departing(verdicts)
+
+
+def _blame(graph: WaitGraph, waits: dict[int, Wait]) -> tuple[list[int], str]:
+    job = graph.job
+    if raised := [n for n, wait in waits.items() if habits.new_exception(wait.rank, wait.call)]:
+        return (raised, "raised an exception") if len(raised) < len(waits) else ([], "")
+    operations = {number: wait.operation for number, wait in waits.items() if wait.operation}
+    if len(operations) < len(waits):
+        return [], ""
+    own = {number: habits.keeps_own_order(job.ranks[number], op) for number, op in operations.items()}
+    by_peers, by_habit = _departing_from_peers(graph, operations), habits.departing(own)
+    if by_peers:
+        contradicted = by_habit not in ([], by_peers) or any(own[number] for number in by_peers)
+        return ([], "") if contradicted else (by_peers, "took another order than the other ranks")
+    return by_habit, "took another order than in earlier steps"
+
+
+def _draft(graph: WaitGraph, cycle: set[int], is_closed: bool) -> Draft | None:
+    waits = {}
+    for number in sorted(cycle):
+        inside = [wait for wait in graph.waits[number] if not wait.background and wait.needs.missing & cycle]
+        if not inside or not (graph.is_overdue(inside[0]) or inside[0].rank.has_ended):
+            return None
+        waits[number] = inside[0]
+    if not any(map(graph.is_overdue, waits.values())):
+        return None
+    culprits, reason = _blame(graph, waits) if is_closed else ([], "")
+    # The first divergence is the operation that the culprit should have been in.
+    first = next((wait for wait in waits.values() if wait.needs.missing & set(culprits)), waits[min(cycle)])
+    names = " and ".join(dict.fromkeys(wait.call.name for wait in waits.values()))
+    headline = f"{name_ranks(cycle)} wait for each other in {names}"
+    if culprits:
+        headline += f"; {name_ranks(culprits)} {reason}"
+    onset_ns = min(wait.since_ns for wait in waits.values())
+    divergence = {first.rank.number: first.call}
+    draft = Draft("deadlock", "likely" if culprits else "proven", culprits, cycle, onset_ns, headline, [divergence])
+    draft.evidence = [
+        f"Rank {number} waits for {name_ranks(wait.needs.missing & cycle)} in "
+        f"{words.numbered(wait.rank, wait.call)}{words.on_group(wait.group)}{words.called_from(wait.rank, wait.call)}."
+        for number, wait in waits.items()
+    ]
+    if not culprits:
+        draft.evidence.insert(0, "No rank departs from its peers or from its own earlier steps, so none is blamed.")
+    if all(wait.call.name in POINT_TO_POINT for wait in waits.values()):
+        draft.advice = [
+            "Post sends and receives together with batch_isend_irecv, or let every second rank receive first."
+        ]
+    else:
+        draft.advice = ["Ranks that share several groups must use them in the same order, and skip none."]
+    draft.explain(explain_ranks(graph.job, culprits, None))
+    return draft
+
+
+def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    knots = graph.knots()
+    cycles = graph.cycles()
+    # Ranks that receive from any source are stuck only if all of their sources are.
+    cycles += [knot for knot in knots if not any(cycle <= knot for cycle in cycles)]
+    for cycle in cycles:
+        is_closed = any(cycle <= knot for knot in knots)
+        if explained.isdisjoint(cycle) and (draft := _draft(graph, cycle, is_closed)):
+            yield draft

@@ -1,0 +1,92 @@
+"""`exited`: a rank's process ended while others needed it."""
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.drafts import Draft
+from hangdoctor.analysis.ends import End
+from hangdoctor.analysis.explanations import explain_ranks
+from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.rules.outlasting import outlasting_draft
+from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.diagnosis import Confidence
+from hangdoctor.model.ranges import name_ranks
+
+_SETTLED_S = 0.5  # a waiter may only be slow to wake
+
+
+def _how(end: End) -> str:
+    ending, error = end.rank.process.ending, end.rank.uncaught
+    if error:
+        return f"died of {error.type}"
+    if end.how == "unknown" or ending is None:
+        return "ended, with no status on record,"
+    if end.how == "clean":
+        return "exited with status 0" if ending.status == 0 else "finished its program"
+    return f"exited with status {ending.status}" if end.how == "status" else f"was killed by {end.how}"
+
+
+def _everyone_has_come(graph: WaitGraph, waits: list[Wait], end: End) -> bool:
+    awaited = {number for wait in waits for number in wait.needs.missing}
+    if all(number in graph.ends or number in graph.stopped or graph.is_blocked(number) for number in awaited):
+        return True
+    return end.rank.process.observed_ns - end.at_ns >= graph.job.snapshot.patience.stall_after_s * 1e9
+
+
+def _draft(graph: WaitGraph, ends: list[End], waits: list[Wait]) -> Draft:
+    culprits = sorted(end.rank.number for end in ends)
+    how = _how(ends[0]) if len(culprits) == 1 else _how(ends[0]).replace("was ", "were ").replace(" its ", " their ")
+    headline = f"{name_ranks(culprits)} {how}"
+    if waits:
+        first = waits[0]
+        inside = culprits[0] not in first.needs.missing
+        needed = words.numbered(first.rank, first.call)
+        if first.call.name in ("send", "recv"):
+            headline += f" while rank {first.rank.number} was in {needed}{words.on_group(first.group)}"
+        else:
+            headline += f" {'inside' if inside else 'before'} {needed}{words.on_group(first.group)}"
+    confidence: Confidence = "likely" if ends[0].was_asked_to_stop or ends[0].how == "unknown" else "proven"
+    group = waits[0].group if waits else None
+    draft = Draft("exited", confidence, culprits, set(culprits), ends[0].at_ns, headline.rstrip(","), group=group)
+    draft.explain(explain_ranks(graph.job, culprits, group, exited=True))
+    if followers := [number for number, end in graph.ends.items() if end.standing == "consequence"]:
+        draft.evidence.append(words.sentence(f"{name_ranks(followers)} ended only as a result"))
+    return draft
+
+
+def _waits_on(graph: WaitGraph, ends: list[End]) -> list[Wait]:
+    waits = graph.waits_on(end.rank.number for end in ends)
+    return sorted((wait for wait in waits if not wait.background), key=lambda wait: wait.since_ns)
+
+
+def _crashes(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    ends = [graph.ends[number] for number in sorted(graph.crashed)]
+    # A mismatch explains an abort or an exception, but not a kill from outside.
+    if not ends or (graph.crashed & explained and not any(end.how == "SIGKILL" for end in ends)):
+        return
+    waits = _waits_on(graph, ends)
+    took_others_down = sum(end.how != "clean" for end in graph.ends.values()) > 1
+    if (waits or took_others_down) and _everyone_has_come(graph, waits, ends[0]):
+        yield _draft(graph, ends, waits)
+
+
+def _departures(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    def is_needed(end: End) -> bool:
+        return any(
+            (wait.failed or graph.age_s(wait) >= _SETTLED_S)
+            and graph.ends.get(wait.rank.number, end).standing != "external"
+            and (not wait.from_any_source or wait.needs.missing <= graph.ends.keys())
+            for wait in _waits_on(graph, [end])
+        )
+
+    left = (end for number, end in graph.ends.items() if end.standing == "clean" and number not in explained)
+    ends = [end for end in left if not graph.waits[end.rank.number] and is_needed(end)]
+    waits = _waits_on(graph, ends)
+    if not ends or graph.crashed or not _everyone_has_come(graph, waits, ends[0]):
+        return
+    yield outlasting_draft(graph, waits[0]) or _draft(graph, ends, waits)
+
+
+def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    yield from _crashes(graph, explained)
+    yield from _departures(graph, explained)

@@ -1,0 +1,71 @@
+"""`transport`: every rank entered the operation, they agree on it, and it never finished."""
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import activity
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.drafts import Draft
+from hangdoctor.analysis.ends import is_communication_error
+from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.job import Rank
+from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.operations import UNNAMED
+
+_SETTINGS = "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
+
+
+def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
+    job = graph.job
+    if graph.needed_by(wait) or wait.needs.unknown or wait.background:
+        return False
+    inside = [job.ranks[number] for number in wait.needs.inside]
+    theirs = [other for rank in inside for other in graph.waits[rank.number]]
+    if any(graph.needed_by(other) and other.since_ns < wait.since_ns and not other.background for other in theirs):
+        return False  # a member is held up by something earlier
+    if wait.failed:
+        end, error = graph.ends.get(wait.rank.number), wait.rank.uncaught
+        return bool(end and end.standing == "consequence" and error and is_communication_error(error))
+    # The clock starts when the last member arrives.
+    last_ns = max([wait.since_ns, *(_arrival_ns(wait, rank) for rank in inside)])
+    on_host = wait.group is not None and not wait.group.first_view.on_device
+    moving_data = on_host and any(activity.is_busy(job, rank) for rank in [wait.rank, *inside])
+    return job.age_s(wait.rank, last_ns) >= job.patience_s(wait.rank) and not moving_data
+
+
+def _arrival_ns(wait: Wait, rank: Rank) -> int:
+    operation = wait.operation
+    if operation is None or wait.group is None:
+        return max((call.entered_ns for call in rank.process.setup_calls), default=0)
+    if operation.counted_apart:
+        halves = (op for op in rank.process.operations if op.counted_apart and op.seq in (operation.seq, None))
+        return max((op.entered_ns for op in halves), default=0)
+    theirs = wait.group.collectives[rank.number].get(operation.seq or 0)
+    return theirs.entered_ns if theirs else 0
+
+
+def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    if explained or graph.crashed or graph.stopped:
+        return
+    stuck = sorted((wait for wait in graph.all_waits() if _is_stuck(graph, wait)), key=lambda wait: wait.since_ns)
+    if not stuck:
+        return
+    first = stuck[0]
+    involved = {wait.rank.number for wait in stuck} | first.needs.inside
+    what = f"{words.numbered(first.rank, first.call)}{words.on_group(first.group)}"
+    headline = f"every rank entered {what}, and it {'failed' if first.failed else 'never finished'}"
+    draft = Draft("transport", "likely", [], involved, first.since_ns, headline, group=first.group)
+    draft.divergences = [{wait.rank.number: wait.call for wait in stuck if wait.meeting == first.meeting}]
+    draft.evidence = ["The ranks agree on it, so none is blamed: the fault lies below them."]
+    draft.advice = [f"Check the links between the ranks, firewalls, and {_SETTINGS}."]
+    if first.operation is None:
+        draft.kind = "init"
+        draft.advice.insert(0, "Check that every rank can reach MASTER_ADDR and MASTER_PORT.")
+    elif any(wait.call.name == UNNAMED for wait in stuck):
+        draft.kind, draft.confidence = "undecided", "possible"
+        draft.evidence = ["What C++ issued was not recorded, so a mismatch cannot be told from a network fault."]
+        draft.advice.insert(0, "Use torch 2.11 or newer, with its Flight Recorder on.")
+    elif first.group and first.group.first_view.on_device:
+        draft.advice.append("Check `nvidia-smi` and `dmesg` for Xid errors, and rerun with NCCL_DEBUG=INFO.")
+    if error := first.rank.uncaught:
+        draft.evidence.append(f"Rank {first.rank.number} got {words.error_words(error)}.")
+    yield draft

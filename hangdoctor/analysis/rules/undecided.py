@@ -1,0 +1,67 @@
+"""`undecided`: ranks have waited too long for ranks of which nothing is known."""
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.drafts import Draft
+from hangdoctor.analysis.ends import is_communication_error
+from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.diagnosis import Kind
+from hangdoctor.model.ranges import name_ranks
+from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
+
+
+def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
+    """A parked rank whose source is out of sight may well be idle."""
+    if not wait.needs.unknown or wait.needs.missing or wait.background:
+        return False
+    if wait.failed:
+        end = graph.ends.get(wait.rank.number)
+        return end is not None and end.standing == "consequence"
+    # Nothing shows whether a rank on another node is still starting up.
+    too_soon = wait.operation is None and not graph.job.snapshot.patience.chosen_by_user
+    if wait.is_parked or (too_soon and graph.age_s(wait) < LONGEST_DEFAULT_STALL_S):
+        return False
+    return graph.is_overdue(wait)
+
+
+def _from_waits(graph: WaitGraph, stuck: list[Wait]) -> Draft:
+    first = stuck[0]
+    waiters = {wait.rank.number for wait in stuck}
+    unknown = {number for wait in stuck for number in wait.needs.unknown if number >= 0}
+    unseen = unknown - graph.job.ranks.keys()
+    verb = f"{name_ranks(waiters)} failed" if first.failed else words.do(waiters, "waits")
+    headline = f"{verb} in {words.numbered(first.rank, first.call)}{words.on_group(first.group)}"
+    kind: Kind = "undecided" if first.operation else "init"
+    draft = Draft(kind, "possible", [], waiters, first.since_ns, headline, group=first.group)
+    if unseen:
+        draft.headline += f", and nothing is known of {name_ranks(unseen)}"
+        draft.evidence = [
+            f"No journal of {name_ranks(unseen)} is here: on another node, never started, or without the agent."
+        ]
+        draft.advice = ["Read the report of the node that runs them; if there is none, check that they were started."]
+    else:
+        draft.evidence = ["The group's members or positions are not on record, so the ranks cannot be compared."]
+        draft.advice = ["Compare the stacks in the bundle: the rank that stands elsewhere is the one to look at."]
+    return draft
+
+
+def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    if explained or graph.crashed:
+        return
+    if stuck := sorted((w for w in graph.all_waits() if _is_stuck(graph, w)), key=lambda wait: wait.since_ns):
+        yield _from_waits(graph, stuck)
+        return
+    failed = [
+        (end, error)
+        for end in graph.ends.values()
+        if end.standing == "consequence" and (error := end.rank.uncaught) and is_communication_error(error)
+    ]
+    if failed and len(graph.ends) == len(graph.job.ranks) > 1:
+        end, error = failed[0]
+        headline = f"the job ended after a communication error on rank {end.rank.number}, whose cause is not on record"
+        draft = Draft("undecided", "possible", [], {end.rank.number}, end.at_ns, headline)
+        draft.evidence = [f"Rank {end.rank.number} got {words.error_words(error)}."]
+        draft.advice = ["The rank that reports such an error is usually a victim. Read the other ranks' logs."]
+        yield draft

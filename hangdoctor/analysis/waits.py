@@ -1,0 +1,219 @@
+"""What each rank is blocked on, and which ranks that needs."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from hangdoctor.analysis import activity
+from hangdoctor.analysis.job import Job, Rank, SharedGroup
+from hangdoctor.analysis.signatures import needs_everyone
+from hangdoctor.model.operations import Operation, SetupCall
+
+_COUNTERPART = {"send": "recv", "recv": "send", "monitored_barrier": "monitored_barrier"}
+_OPEN = ("blocked", "issued")
+
+
+@dataclass(frozen=True)
+class Needs:
+    missing: frozenset[int] = frozenset()
+    """Ranks known not to have done their part."""
+    unknown: frozenset[int] = frozenset()
+    """Ranks of which the evidence cannot say."""
+    inside: frozenset[int] = frozenset()
+    """Ranks that entered it and have not finished."""
+
+
+@dataclass(eq=False)
+class Wait:
+    rank: Rank
+    call: Operation | SetupCall
+    group: SharedGroup | None
+    needs: Needs
+    since_ns: int
+    failed: bool = False
+    background: bool = False
+    """The rank has gone on to other operations on another thread."""
+
+    @property
+    def operation(self) -> Operation | None:
+        return self.call if isinstance(self.call, Operation) else None
+
+    @property
+    def from_any_source(self) -> bool:
+        return self.call.name == "recv" and self.operation is not None and self.operation.peer is None
+
+    @property
+    def is_parked(self) -> bool:
+        """The way in which a worker waits for its next command."""
+        operation = self.operation
+        receives = self.call.name in ("broadcast", "scatter", "recv")
+        return receives and operation is not None and operation.peer != self.rank.number
+
+    @property
+    def meeting(self) -> Hashable:
+        """Equal for ranks that wait in the same thing, for the same ranks."""
+        operation = self.operation
+        if operation is None or operation.counted_apart:
+            return self.call.name, self.group, self.needs
+        return self.group, operation.seq, self.needs.missing
+
+
+class WaitFinder:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._needs_at = cache(self._collective_needs)
+        self._counts = {
+            (number, rank.groups[link.group], link.name, link.peer, link.tag): link.count
+            for number, rank in job.ranks.items()
+            for link in rank.process.links
+            if link.group in rank.groups
+        }
+        self._first_queued = {number: self._first_on_device(rank) for number, rank in job.ranks.items()}
+
+    @staticmethod
+    def _first_on_device(rank: Rank) -> Operation | None:
+        for op in rank.process.operations:
+            if op.state == "issued" and op.awaited and op.group in rank.groups:
+                return op if rank.groups[op.group].first_view.on_device else None
+        return None
+
+    def _collective_needs(self, group: SharedGroup, seq: int) -> Needs:
+        missing: set[int] = set()
+        inside: set[int] = set()
+        unknown = set()
+        for member in group.members:
+            view, theirs = group.comparable.get(member), group.collectives.get(member, {}).get(seq)
+            if member not in self._job.ranks or (view is None and member in group.views):
+                unknown.add(member)
+            elif view is None or view.issued < seq:
+                missing.add(member)
+            elif theirs is None or theirs.state != "finished":
+                ahead = self._first_queued[member]
+                # A device runs its queue in order, so an operation behind another has not started.
+                queued = bool(theirs and ahead and ahead.entered_ns < theirs.entered_ns and ahead.group != theirs.group)
+                (missing if queued and group.first_view.on_device else inside).add(member)
+        return Needs(frozenset(missing), frozenset(unknown), frozenset(inside))
+
+    def _has_answered(self, waiter: Rank, operation: Operation, group: SharedGroup, peer: Rank) -> bool | None:
+        """Whether the peer has issued the other half of a send, receive or monitored barrier."""
+        name = _COUNTERPART[operation.name]
+        towards = None if name == "monitored_barrier" else waiter.number
+        receiver = waiter if operation.name == "recv" else peer
+        any_source = towards is not None and (receiver.number, group, "recv", None, operation.tag) in self._counts
+        count = self._counts.get((peer.number, group, name, towards, operation.tag))
+        halves = [
+            op
+            for op in peer.process.operations
+            if op.name == name and peer.groups.get(op.group) is group and op.peer in (towards, None)
+        ]
+        counted = all(op.from_python for op in halves) and (count is not None or peer.process.links_complete)
+        if operation.seq and counted and not any_source:
+            return (count or 0) >= operation.seq
+        if any(op.state in _OPEN and op.tag == operation.tag for op in halves):
+            return True
+        return None if group.first_view.on_device and any(op.state == "unknown" for op in halves) else False
+
+    def _link_needs(self, waiter: Rank, operation: Operation, group: SharedGroup) -> Needs:
+        peers = [operation.peer] if operation.peer is not None else group.members
+        answers = {
+            peer: self._has_answered(waiter, operation, group, self._job.ranks[peer])
+            if peer in self._job.ranks
+            else None
+            for peer in peers
+            if peer != waiter.number
+        }
+        if operation.name == "recv" and any(answers.values()):
+            answers = {peer: True for peer, answer in answers.items() if answer}
+        missing, unknown, inside = (
+            frozenset(peer for peer, answer in answers.items() if answer is wanted) for wanted in (False, None, True)
+        )
+        return Needs(missing, unknown, inside)
+
+    def needs(self, rank: Rank, operation: Operation) -> Needs:
+        group = rank.groups[operation.group]
+        if not group.members:
+            return Needs(unknown=frozenset([-1]))
+        if operation.counted_apart:
+            return self._link_needs(rank, operation, group)
+        if operation.seq is None or rank.number not in group.comparable:
+            return Needs(unknown=frozenset(group.members) - {rank.number})
+        needs = self._needs_at(group, operation.seq)
+        root = frozenset([operation.peer] if operation.peer is not None else [])
+        # Until the root sends, nobody else is holding a receiver up.
+        if operation.name in ("broadcast", "scatter") and root & (needs.missing | needs.unknown):
+            return Needs(root & needs.missing, root & needs.unknown)
+        return needs
+
+    def _setup_needs(self, call: SetupCall) -> Needs:
+        members = range(call.world_size or 0) if call.name == "init_process_group" else call.members or ()
+        missing, inside = set(), set()
+        for member in self._job.ranks.keys() & members:
+            theirs = matching_call(self._job.ranks[member], call)
+            if theirs is None:
+                missing.add(member)
+            elif theirs.state != "finished":
+                inside.add(member)
+        unknown = set(members) - self._job.ranks.keys() if members else {-1}
+        return Needs(frozenset(missing), frozenset(unknown), frozenset(inside))
+
+    def _failed_at_the_end(self, rank: Rank, operations: list[Operation]) -> Operation | None:
+        """The first of the operations that the rank's history ends with, and that all failed."""
+        first = None
+        for op in reversed(operations):
+            # gloo's recorder retires a failed operation like any other.
+            impossible = (
+                op.state == "finished" and not op.from_python and needs_everyone(op) and self.needs(rank, op).missing
+            )
+            if not impossible and not (op.state == "failed" and (op.seq or op.counted_apart)):
+                break
+            first = op
+        return first
+
+    def _unseen_waits(self, rank: Rank, operations: list[Operation]) -> Iterator[Operation]:
+        """Where a stream or C++ waits: the oldest unfinished operation, and the oldest that lacks a rank."""
+        in_torch, found_unfinished = activity.is_in_torch(rank), False
+        for op in operations:
+            group = rank.groups[op.group]
+            if op.state not in ("issued", "unknown") or not op.awaited or group.views[rank.number].closed_ns:
+                continue
+            if not (in_torch or group.first_view.on_device):
+                continue
+            everyone_came = not op.counted_apart and (op.seq or 0) <= group.reached_by_all
+            if not everyone_came and self.needs(rank, op).missing:
+                yield op
+                return
+            if op.state == "issued" and not found_unfinished:
+                found_unfinished = True
+                yield op
+
+    def waits_of(self, rank: Rank) -> list[Wait]:
+        operations = [op for op in rank.process.operations if op.group in rank.groups]
+        blocked = [op for op in operations if op.state == "blocked"]
+        failed = self._failed_at_the_end(rank, operations)
+        waits = []
+        for op in [*blocked, *self._unseen_waits(rank, operations), *([failed] if failed else [])]:
+            since_ns, lane = max(op.entered_ns, op.waited_ns), rank.lane(op.thread)
+            later = [other for other in operations if other.entered_ns > since_ns]
+            background = lane != 0 and any(rank.lane(other.thread) != lane for other in later)
+            if op.state != "blocked":
+                since_ns = max([since_ns, *(other.entered_ns for other in later if rank.lane(other.thread) == lane)])
+            waits.append(
+                Wait(rank, op, rank.groups[op.group], self.needs(rank, op), since_ns, op is failed, background)
+            )
+        for call in rank.process.setup_calls[-1:]:
+            is_last = not operations or operations[-1].entered_ns < call.entered_ns
+            is_stuck = call.state == "blocked" or (call.state == "failed" and is_last)
+            if is_stuck and call.name != "destroy_process_group":
+                waits.append(Wait(rank, call, None, self._setup_needs(call), call.entered_ns, call.state == "failed"))
+        return waits
+
+
+def matching_call(rank: Rank, call: SetupCall) -> SetupCall | None:
+    """The rank's own call for the same rendezvous, whatever arguments it gave."""
+    for theirs in reversed(rank.process.setup_calls):
+        if (theirs.name, theirs.generation, theirs.counter) != (call.name, call.generation, call.counter):
+            continue
+        by_members = call.name == "new_group" and call.counter is None
+        if not by_members or theirs.members == call.members:
+            return theirs
+    return None
