@@ -1,0 +1,3 @@
+from hangdoctor.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The zip that holds one incident."""

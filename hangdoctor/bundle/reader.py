@@ -1,0 +1,88 @@
+"""Reads a bundle's evidence back. Nothing in it is extracted or run."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from hangdoctor.bundle import format
+from hangdoctor.model.errors import InputError
+from hangdoctor.model.snapshot import Process, Snapshot
+
+Member = TypeVar("Member")
+
+_MAX_MEMBER_BYTES = 256 << 20
+_MAX_TOTAL_BYTES = 16 << 30
+
+
+def _not_a_bundle(path: Path, reason: str) -> InputError:
+    return InputError(
+        f"{path} is not a hangdoctor bundle ({reason}); give a zip that hangdoctor wrote, or a journal folder"
+    )
+
+
+def _damaged(path: Path, reason: object) -> InputError:
+    return InputError(f"{path} is damaged ({reason}); copy it again from the job's output folder")
+
+
+def _read(path: Path, archive: zipfile.ZipFile, name: str, kind: type[Member]) -> Member:
+    try:
+        if archive.getinfo(name).file_size > _MAX_MEMBER_BYTES:
+            raise _damaged(path, f"{name} expands to more than {_MAX_MEMBER_BYTES >> 20} MB")
+        with archive.open(name) as member:
+            return msgspec.json.decode(member.read(_MAX_MEMBER_BYTES).removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except KeyError:
+        raise _damaged(path, f"{name} is missing") from None
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        msgspec.DecodeError,
+        ValueError,
+        RuntimeError,
+        EOFError,
+        OSError,
+    ) as error:
+        raise _damaged(path, f"{name}: {error}") from None
+
+
+def _manifest(path: Path, archive: zipfile.ZipFile) -> tuple[str, format.Manifest]:
+    """Also finds it one folder down, where unpacking and packing again leaves it."""
+    names = [name for name in archive.namelist() if name.rpartition("/")[2] == format.MANIFEST and name.count("/") < 2]
+    if not names:
+        raise _not_a_bundle(path, f"it has no {format.MANIFEST}")
+    name = min(names, key=len)
+    # Only these two fields are sure to mean the same in a later format.
+    fields = _read(path, archive, name, object)
+    if not isinstance(fields, dict) or fields.get("format") != format.FORMAT:
+        raise _not_a_bundle(path, f"its {format.MANIFEST} is another program's")
+    version = fields.get("version")
+    if isinstance(version, int) and version > format.VERSION:
+        raise InputError(
+            f"{path} has bundle format {version}, newer than this hangdoctor's {format.VERSION}; upgrade hangdoctor"
+        )
+    return name.removesuffix(format.MANIFEST), _read(path, archive, name, format.Manifest)
+
+
+def _open(path: Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        with path.open("rb") as file:
+            start = file.read(4)
+    if b"PK\3\4".startswith(start):
+        raise InputError(f"{path} is {'truncated' if start else 'empty'}; copy it again from the job's output folder")
+    raise _not_a_bundle(path, "it is no zip file")
+
+
+def read_bundle(path: Path) -> Snapshot:
+    with _open(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > _MAX_TOTAL_BYTES:
+            raise _damaged(path, f"it expands to more than {_MAX_TOTAL_BYTES >> 30} GB")
+        folder, manifest = _manifest(path, archive)
+        snapshot = _read(path, archive, folder + format.SNAPSHOT, Snapshot)
+        snapshot.processes = [
+            _read(path, archive, folder + name, Process) for name in dict.fromkeys(manifest.processes)
+        ]
+    return snapshot

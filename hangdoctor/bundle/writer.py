@@ -1,0 +1,73 @@
+"""Writes a bundle, which appears whole or not at all."""
+
+import itertools
+import os
+import re
+import stat
+import tempfile
+import zipfile
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from hangdoctor import __version__
+from hangdoctor.bundle import format
+from hangdoctor.model.diagnosis import Diagnosis
+from hangdoctor.model.snapshot import Snapshot
+
+
+def _readable(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def _members(snapshot: Snapshot, diagnosis: Diagnosis, summary: str, output: str, now: datetime) -> dict[str, bytes]:
+    processes = {}
+    for index, process in enumerate(snapshot.processes):
+        label = f"rank-{process.rank}" if process.role == "rank" else process.role.replace(" ", "-")
+        processes[f"{format.PROCESSES}{index}-{label}.json"] = msgspec.json.encode(process)
+    created = now.astimezone().isoformat(timespec="seconds")
+    manifest = format.Manifest(format.FORMAT, format.VERSION, __version__, created, list(processes))
+    return {
+        format.MANIFEST: _readable(manifest),
+        format.SUMMARY: summary.encode(),
+        format.DIAGNOSIS: _readable(diagnosis),
+        format.SNAPSHOT: _readable(msgspec.structs.replace(snapshot, processes=[])),
+        **processes,
+        **({format.OUTPUT: output.encode()} if output else {}),
+    }
+
+
+def _publish(partial: Path, stem: str) -> Path:
+    """Nodes may share the folder, and a hard link never replaces another's bundle."""
+    for attempt in itertools.count(1):
+        path = partial.with_name(f"{stem}.zip" if attempt == 1 else f"{stem}-{attempt}.zip")
+        try:
+            os.link(partial, path)
+        except FileExistsError:
+            continue
+        except OSError:  # a file system without hard links
+            if path.exists():
+                continue
+            partial.rename(path)
+        break
+    return path
+
+
+def write_bundle(folder: Path, snapshot: Snapshot, diagnosis: Diagnosis, summary: str, output: str = "") -> Path:
+    now = datetime.now()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=folder, prefix=".hangdoctor-", suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                for member, content in _members(snapshot, diagnosis, summary, output, now).items():
+                    info = zipfile.ZipInfo(member, now.timetuple()[:6])
+                    info.external_attr = (stat.S_IFREG | 0o600) << 16
+                    archive.writestr(info, content, zipfile.ZIP_DEFLATED)
+            file.flush()
+            os.fsync(descriptor)
+        stem = re.sub(r"[^\w.-]", "_", snapshot.name, flags=re.ASCII)[:60].lstrip(".-") or "job"
+        return _publish(Path(name), f"{stem}-{now:%Y%m%d-%H%M%S}")
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Watches a job's journals from outside, and decides when to collect and report."""

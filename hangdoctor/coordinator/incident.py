@@ -1,0 +1,47 @@
+"""A fault that has been diagnosed, and how to tell that it is over."""
+
+from typing import NamedTuple
+
+from hangdoctor.model.diagnosis import Diagnosis, Finding
+from hangdoctor.model.snapshot import Process, Snapshot
+
+
+def holds_up_job(finding: Finding) -> bool:
+    """False for a mismatch that only gave a wrong result."""
+    return bool(finding.standings)
+
+
+def _last_success_ns(process: Process) -> int:
+    """The start of the last call that did not fail, or the end of the last that finished."""
+    calls = (call for call in process.calls if call.state != "failed")
+    return max((max(call.entered_ns, call.finished_ns) for call in calls), default=0)
+
+
+def _has_failed(process: Process, since_ns: int) -> bool:
+    ended_badly = process.ending is not None and process.ending.status != 0
+    return ended_badly or any(error.fate == "uncaught" and error.at_ns > since_ns for error in process.exceptions)
+
+
+class Incident(NamedTuple):
+    snapshot: Snapshot
+    diagnosis: Diagnosis
+
+    @property
+    def seen_ns(self) -> int:
+        return max(process.observed_ns for process in self.snapshot.processes)
+
+    @property
+    def began_ns(self) -> int:
+        return self.seen_ns - int(max(finding.waited_s for finding in self.diagnosis.findings) * 1e9)
+
+    def is_overcome(self, later: Snapshot) -> bool:
+        """Silence is no recovery: the ranks that were held up must have moved, and none may have died."""
+        waiting = {number for finding in self.diagnosis.findings for number in finding.waiting}
+        seen_ns = self.seen_ns
+        return not any(process.stopped_by or _has_failed(process, seen_ns) for process in later.ranks) and all(
+            _last_success_ns(process) > seen_ns for process in later.ranks if process.rank in waiting
+        )
+
+
+class Recovery(NamedTuple):
+    lasted_s: float

@@ -1,0 +1,167 @@
+"""The coordinator process: watches one journal folder until the job has gone."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+import traceback
+from pathlib import Path
+
+import msgspec
+
+from hangdoctor.collectors.deadline import gather
+from hangdoctor.collectors.output_tail import RELAYED, read_output
+from hangdoctor.coordinator import actions, missing_agent, run_link, settings
+from hangdoctor.coordinator.incident import Incident, Recovery
+from hangdoctor.coordinator.job_watch import JobWatch
+from hangdoctor.coordinator.registry import Registry
+from hangdoctor.journal import coordinator_process, places
+
+_TICK_S = 0.2
+_SUSPENDED_S = 2.0
+_HOOK_S = 60.0
+
+
+class Coordinator:
+    def __init__(self, folder: Path, lock: int, link: socket.socket | None, renderer: actions.Renderer) -> None:
+        self._folder, self._lock, self._link, self._renderer = folder, lock, link, renderer
+        self._voice = actions.Voice(renderer)
+        self._registry = Registry(folder, self._voice.say)
+        self._plan: run_link.Plan | None = None
+        self._agent_check: missing_agent.MissingAgentCheck | None = None
+        self._environment, complaints = settings.from_environment()
+        for complaint in complaints:
+            self._voice.say(f"ignoring {complaint}")
+        self._keywords: dict[str, object] = {}
+        self._directory = os.getcwd()
+        self._interrupted_ns = 0
+        self._command_ended = self._has_killed = self._keep_journals = self._has_failed = False
+        self._hooks: list[subprocess.Popen[bytes]] = []
+
+    def _settings(self) -> settings.Settings:
+        for tracked in self._registry.processes.values():
+            self._keywords.update(tracked.identity.options)
+        return settings.merge([self._environment, self._keywords, self._plan.options if self._plan else {}])
+
+    def _listen(self, seconds: float) -> None:
+        if self._link is None:
+            time.sleep(seconds)
+            return
+        while self._link and (message := run_link.receive(self._link, seconds)) is not None:
+            seconds = 0
+            if message == run_link.GONE:
+                self._link = None
+            elif message == run_link.ENDED:
+                self._command_ended = True
+            elif message.startswith(run_link.INTERRUPTED):
+                self._interrupted_ns = int(message.removeprefix(run_link.INTERRUPTED))
+            else:
+                self._plan = msgspec.json.decode(message, type=run_link.Plan)
+                self._agent_check = missing_agent.MissingAgentCheck(self._plan.pid)
+
+    def _pause(self) -> None:
+        """If this process was suspended, or the clock was set, the job's silence meanwhile proves nothing."""
+        before = time.time()
+        self._listen(_TICK_S)
+        if not -_SUSPENDED_S < time.time() - before < _SUSPENDED_S:
+            for watch in self._registry.watches:
+                watch.restart_clock()
+
+    def _wait_for_hooks(self) -> None:
+        deadline = time.monotonic() + _HOOK_S
+        while self._hooks:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                if status := self._hooks.pop().wait(max(0, deadline - time.monotonic())):
+                    self._voice.say(f"the --on-hang-exec command exited with status {status}")
+
+    def _respond(self, watch: JobWatch, incident: Incident, options: settings.Settings) -> None:
+        files = self._plan.output_files if self._plan else {}
+        output = gather({0: lambda: read_output(self._folder, files)}, 1)[0]
+        out, summary = os.path.join(self._directory, options.out), self._renderer.summary(incident)
+        bundle = actions.save(incident, out, summary, output if isinstance(output, str) else "", self._voice.say)
+        self._voice.report(incident, bundle)
+        if bundle is None:
+            self._keep_journals = True
+            self._voice.say(f"the job is left as it is, and its journals stay in {self._folder}")
+            return
+        if options.on_hang_exec:
+            self._hooks.append(actions.start_hook(options.on_hang_exec, bundle))
+        if options.on_hang == "kill" and incident.diagnosis.state == "hung" and not watch.is_over:
+            self._wait_for_hooks()
+            self._kill(watch)
+
+    def _kill(self, watch: JobWatch) -> None:
+        self._voice.say("ending the job, as --on-hang kill asks")
+        self._voice.finish()
+        pids = [rank.pid for rank in watch.ranks if rank.exit.stat() and not rank.has_ended]
+        if self._link and self._plan:
+            self._has_killed = True
+            run_link.send(self._link, run_link.KILLING)
+            pids.insert(0, self._plan.pid)
+        actions.end_processes(pids)
+
+    def _tick(self) -> None:
+        self._registry.refresh()
+        options = self._settings()
+        for watch in list(self._registry.watches):
+            if watch not in self._registry.watches:
+                continue
+            for event in () if self._has_killed else watch.tick(options, self._interrupted_ns):
+                if isinstance(event, Recovery):
+                    self._voice.say(f"the job has recovered, after about {event.lasted_s:.0f} s")
+                else:
+                    self._respond(watch, event, options)
+            if watch.is_over:
+                self._registry.retire(watch, self._keep_journals)
+        if self._agent_check and (complaint := self._agent_check.complaint(self._registry.processes)):
+            self._voice.say(complaint)
+
+    def _guarded_tick(self) -> None:
+        try:
+            self._tick()
+        except Exception as error:
+            places.log_internal_error(error)
+            if not self._has_failed:
+                self._has_failed = self._keep_journals = True
+                where = traceback.extract_tb(error.__traceback__)[-1]
+                self._voice.say(
+                    f"internal error, please report it: {error!r} at {where.filename}:{where.lineno}; "
+                    f"the job goes on, and its journals stay in {self._folder}"
+                )
+
+    def _settle(self, link: socket.socket) -> None:
+        if not self._registry.has_seen_agent and not (self._agent_check and self._agent_check.has_spoken):
+            self._voice.say(f"no Python of this job had hangdoctor, so nothing was watched; {missing_agent.advice()}")
+        self._wait_for_hooks()
+        self._voice.finish()
+        run_link.send(link, run_link.SETTLED)
+
+    def _leave(self) -> bool:
+        """A rank that starts just now finds either this lock held and its journal seen, or the lock free."""
+        self._registry.discard_all(self._keep_journals)
+        for name in (places.COORDINATOR_LOCK, *RELAYED):
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
+        os.close(self._lock)
+        if self._registry.has_newcomers() and (lock := coordinator_process.take_lock(str(self._folder))):
+            self._lock = lock
+            return False
+        with contextlib.suppress(OSError):
+            self._folder.rmdir()
+        return True
+
+    def run(self) -> None:
+        while True:
+            command_ended = self._command_ended  # as of before the tick, which must see the ranks' ends
+            self._guarded_tick()
+            everyone_ended = all(tracked.has_ended for tracked in self._registry.processes.values())
+            has_left = everyone_ended and (command_ended or self._link is None) and self._leave()
+            if command_ended and self._link:
+                self._settle(self._link)
+                self._link = None
+            if has_left:
+                break
+            self._pause()
+        self._wait_for_hooks()
+        self._voice.finish()

@@ -1,0 +1,47 @@
+"""Notices a Python that runs torch without the agent, as when the job has an environment of its own."""
+
+import contextlib
+import time
+from collections.abc import Collection
+
+import psutil
+
+from hangdoctor.collectors import procfs
+from hangdoctor.collectors.recorder_symbols import loaded_torch_libraries
+
+_FIRST_CHECK_S = 2.0
+_LAST_CHECK_S = 600.0
+_START_UP_S = 1.5
+
+
+def advice(python: str = "python") -> str:
+    return (
+        f"install hangdoctor into the job's own environment (`{python} -m pip install <hangdoctor's folder or URL>`), "
+        "and do not start Python with -S or an emptied environment"
+    )
+
+
+class MissingAgentCheck:
+    def __init__(self, root_pid: int) -> None:
+        self._root_pid, self._started, self._next_s = root_pid, time.monotonic(), _FIRST_CHECK_S
+        self.has_spoken = False
+
+    def complaint(self, known: Collection[int]) -> str | None:
+        """Checks ever more rarely, and speaks once."""
+        if self.has_spoken or not self._next_s <= time.monotonic() - self._started < _LAST_CHECK_S:
+            return None
+        self._next_s *= 1.5
+        family = [self._root_pid, *procfs.ProcessTree().descendants(self._root_pid)]
+        for pid in (pid for pid in family if pid not in known):
+            with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                # A child that was forked from C, or that has just ended, has no journal and needs none.
+                is_fork = process.ppid() in known and psutil.Process(process.ppid()).cmdline() == process.cmdline()
+                is_settled = time.time() - process.create_time() > _START_UP_S
+                if is_settled and not is_fork and "python" in process.exe() and loaded_torch_libraries(pid):
+                    self.has_spoken = True
+                    python = (process.cmdline() or ["python"])[0]
+                    return (
+                        f"the job's Python (pid {pid}) does not have hangdoctor, so it is not watched; {advice(python)}"
+                    )
+        return None

@@ -1,0 +1,40 @@
+"""The few messages between `hangdoctor run` and its coordinator. Neither ever blocks on the other."""
+
+import contextlib
+import select
+import socket
+from typing import Any
+
+import msgspec
+
+INTERRUPTED = b"interrupted"  # run: the job was told to stop
+ENDED = b"ended"  # run: the command has exited
+KILLING = b"killing"  # coordinator: it is ending the job
+SETTLED = b"settled"  # coordinator: all that there is to report is out
+GONE = b""
+_MAX_MESSAGE = 1 << 17
+
+
+class Plan(msgspec.Struct):
+    """The first message."""
+
+    pid: int
+    options: dict[str, Any]
+    output_files: dict[str, int]
+
+
+def make_pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def send(link: socket.socket, message: bytes) -> None:
+    with contextlib.suppress(OSError):
+        link.send(message, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def receive(link: socket.socket, seconds: float) -> bytes | None:
+    """None if nothing came in time."""
+    try:
+        return link.recv(_MAX_MESSAGE) if select.select([link], [], [], max(0, seconds))[0] else None
+    except OSError:
+        return GONE

@@ -1,0 +1,186 @@
+"""One process that has a journal, as the coordinator follows it over time."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from hangdoctor.collectors import agent_stacks, procfs
+from hangdoctor.collectors.deadline import Unavailable, gather, wait_until
+from hangdoctor.collectors.exits import ExitWatch
+from hangdoctor.collectors.journals import Observed, read_journal, save_observed
+from hangdoctor.collectors.recorder_symbols import TorchNotLoaded, find_recorders
+from hangdoctor.journal import control, layout, records
+from hangdoctor.journal.file import JournalFile
+from hangdoctor.journal.reader import read_identity, read_phases
+from hangdoctor.model.snapshot import Gap, Phase, Process
+
+_GIL_HELD_AFTER_S = 1.0
+_DUMP_TAKES_S = 2.0
+_STALE_HEARTBEAT_NS = 500_000_000
+_BUSY_CORES = 0.1
+_BUSY_BYTES_PER_S = 64 << 10
+_USAGE_WINDOW_S = (0.4, 30.0)
+
+
+class TrackedProcess:
+    def __init__(self, path: Path) -> None:
+        self.file = JournalFile(path, writable=True)
+        self.header = self.file.header()
+        self.identity = read_identity(self.file)
+        self.pid = self.header.pid
+        self.exit = ExitWatch(self.pid, self.identity.start_ticks)
+        self.observed = Observed()
+        self.phases: list[Phase] = []
+        self.waiting_since_ns: set[int] = set()
+        """When each of its present waits began."""
+        self.moved_ns = self.identity.started_ns
+        self.busy_ns = self.excused_ns = 0
+        self._takes_part = self._mirror_settled = False
+        self._recorder_gap: str | None = None
+        self._usage: tuple[float, procfs.Usage] | None = None
+        self._unanswered: tuple[int, float] | None = None
+        self._counters: list[int] = []
+        self._counters_moved_ns = 0
+        self._dumped_for: int | None = None
+        self._refresh(first=True)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.observed.ending is not None
+
+    @property
+    def is_blind(self) -> bool:
+        """Nothing shows what its C++ code issues, short of asking."""
+        return bool(self.header.group_limit) and not self.header.mirror_events
+
+    def heartbeat_is_stale(self, now_ns: int) -> bool:
+        return not self.has_ended and 0 < self.header.heartbeat_ns < now_ns - _STALE_HEARTBEAT_NS
+
+    def poll(self) -> bool:
+        """Returns whether its identity changed or it ended."""
+        if self.has_ended:
+            return False
+        ending = self.exit.ending()  # before the journal, which is then final
+        changed = self._refresh(first=False)
+        if ending:
+            self.observed.ending = ending
+            save_observed(self.file, self.observed)
+        return changed or ending is not None
+
+    def _refresh(self, first: bool) -> bool:
+        before, header = self.header, self.file.header()
+        self.header = header
+        described = header.posted_identity != before.posted_identity
+        previous, self.identity = self.identity, read_identity(self.file) if described else self.identity
+        if not header.grown:
+            return self.identity != previous
+        if not self._takes_part:
+            self._takes_part = first = True
+            self._welcome()
+        if header.group_limit and not self._mirror_settled:
+            self._arm_mirror()
+        if first or header.posted_phases != before.posted_phases:
+            self.phases = read_phases(self.file)
+        counters = ("tap_events", "mirror_events", "posted_setup", "advanced_ns")
+        if first or any(getattr(header, name) != getattr(before, name) for name in counters):
+            self.moved_ns = time.time_ns()
+            self._read_waits()
+        return self.identity != previous
+
+    def _welcome(self) -> None:
+        control.introduce(self.file)
+        self.exit.follow_closely()
+        # Reading these takes a lock of the process, which a hung driver may hold.
+        launch = gather({0: lambda: procfs.read_launch(self.pid)}, 1)[0]
+        if not isinstance(launch, Unavailable):
+            self.observed.command, self.observed.environment = launch
+        save_observed(self.file, self.observed)
+
+    def _read_waits(self) -> None:
+        tapped = records.read_open(self.file, self.header, tapped=True)
+        self.waiting_since_ns = {max(r.entered_ns, r.waited_ns) for r in tapped if r.flags & layout.OP_BLOCKING}
+        self.waiting_since_ns |= {r.entered_ns for r in records.read_open(self.file, self.header, tapped=False)[:4]}
+
+    def _arm_mirror(self) -> None:
+        self._mirror_settled = True
+        found = gather({0: lambda: find_recorders(self.pid)}, 30)[0]
+        if isinstance(found, Unavailable):
+            self._recorder_gap = None if isinstance(found, TorchNotLoaded) and not self.exit.stat() else str(found)
+        else:
+            control.arm_mirror(self.file, found.sources, found.layout)
+
+    def sample_usage(self, tree: procfs.ProcessTree) -> None:
+        now = time.monotonic()
+        if self._usage and now - self._usage[0] < _USAGE_WINDOW_S[0]:
+            return
+        usage = procfs.read_usage(self.pid, tree)
+        if self._usage and (elapsed := now - self._usage[0]) < _USAGE_WINDOW_S[1]:
+            cores = (usage.cpu_s - self._usage[1].cpu_s) / elapsed
+            if cores > _BUSY_CORES or usage.io_bytes - self._usage[1].io_bytes > _BUSY_BYTES_PER_S * elapsed:
+                self.busy_ns = time.time_ns()
+        self._usage = now, usage
+
+    def stopped_by(self, now_ns: int) -> str | None:
+        beats = self.header.heartbeat_ns and not self.heartbeat_is_stale(now_ns)
+        stat = None if beats or self.has_ended else self.exit.stat()
+        return procfs.stopped_by(self.pid, stat) if stat else None
+
+    def ask(self, dump_after_s: float | None = None) -> bool | None:
+        """True if the agent answered, False if the GIL is held, None if there is nobody to ask.
+
+        Torch's dump pauses the job, so it is asked for only once the counters have long stood still.
+        """
+        now_ns = time.time_ns()
+        if not self.identity.answers or self.identity.leaving_ns or self.has_ended or self.heartbeat_is_stale(now_ns):
+            return None
+        still_s = (now_ns - self.last_moved_ns) / 1e9
+        wants_dump = dump_after_s is not None and self.is_blind and still_s >= dump_after_s
+        wants_dump = wants_dump and self._dumped_for != self.last_moved_ns
+        if self._unanswered is None or self.file.header().answered == self._unanswered[0]:
+            allowed_s = _DUMP_TAKES_S if wants_dump else _GIL_HELD_AFTER_S
+            self._unanswered = control.ask(self.file, wants_dump), time.monotonic() + allowed_s
+            self._dumped_for = self.last_moved_ns if wants_dump else self._dumped_for
+        question, deadline = self._unanswered
+        if not wait_until(lambda: self.file.header().answered == question, deadline - time.monotonic()):
+            return False
+        counters = [slot.group.issued for slot in records.read_groups(self.file, self.file.header()).values()]
+        if self.is_blind and counters != self._counters:
+            self._counters, self._counters_moved_ns = counters, time.time_ns()
+        return True
+
+    @property
+    def last_moved_ns(self) -> int:
+        return max(self.moved_ns, self._counters_moved_ns)
+
+    def read(self, newest: int | None, answered: bool | None = None) -> Process:
+        now_ns = time.time_ns()
+        moved_ns = self.last_moved_ns if self.is_blind and not self.identity.leaving_ns else 0
+        process = read_journal(self.file, self.identity, self.observed, now_ns, newest, moved_ns, bool(answered))
+        process.stopped_by = self.stopped_by(now_ns)
+        process.busy_ns, process.excused_ns = self.busy_ns, self.excused_ns
+        process.gil_held = (
+            answered is False and not process.stopped_by and not process.leaving_ns and not process.ending
+        )
+        if answered:
+            process.stacks = agent_stacks.read_answer(self.file, self.identity.main_thread)
+        return process
+
+    def gaps(self) -> list[Gap]:
+        gaps = [Gap("part of the history", problem, self.pid) for problem in self.identity.problems]
+        why = self._recorder_gap
+        if self.header.mirror_state == layout.MIRROR_UNREADABLE:
+            why = "the process may not read its own memory with process_vm_readv"
+        elif not why and self.is_blind and self.observed.environment.get("TORCH_FR_BUFFER_SIZE") == "0":
+            why = "it is switched off by TORCH_FR_BUFFER_SIZE=0"
+        if why:
+            fallback = "collectives from C++ are known only from torch's own dump, without call sites"
+            gaps.append(Gap("the Flight Recorder's memory", f"{why}; {fallback}", self.pid))
+        if self.header.text_used > layout.TEXT.slots:
+            gaps.append(Gap("some call sites", "the journal's room for them is used up", self.pid))
+        return gaps
+
+    def discard(self, keep_files: bool = False) -> None:
+        self.file.close()
+        for path in [] if keep_files else self.file.path.parent.glob(f"{self.file.path.stem}.*"):
+            with contextlib.suppress(OSError):
+                path.unlink()

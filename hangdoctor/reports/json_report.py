@@ -1,0 +1,12 @@
+"""The diagnosis as one JSON object."""
+
+import json
+
+import msgspec
+
+from hangdoctor.model.diagnosis import Diagnosis
+
+
+def render_json(diagnosis: Diagnosis) -> str:
+    # ASCII only, so that no byte of it means anything to a terminal.
+    return json.dumps(msgspec.to_builtins(diagnosis), indent=2)

@@ -1,0 +1,131 @@
+"""The report that a person reads: the verdict, then the evidence, then what to do."""
+
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from hangdoctor.model.diagnosis import Diagnosis, Finding
+from hangdoctor.model.ranges import name_ranks
+from hangdoctor.model.snapshot import Snapshot
+from hangdoctor.reports.stacks import merge_stacks
+from hangdoctor.reports.text import printable
+
+_UNWRAPPED = 100_000  # a line that goes to a log stays one line, for grep
+_MAX_ROWS = 8
+_MAX_STACKS = 4
+_CALM = {
+    "healthy": "no rank holds another up",
+    "idle": "the job is waiting for work",
+    "unknown": "the evidence does not tell whether the job is hung",
+}
+
+Row = tuple[Text, ...]
+
+
+def _text(content: str, style: str = "") -> Text:
+    return Text(printable(content), style)
+
+
+def _grid(rows: Iterable[Row]) -> Iterator[RenderableType]:
+    if listed := list(rows):
+        table = Table.grid(padding=(0, 3))
+        table.add_column(no_wrap=len(max((row[0].plain for row in listed), key=len)) < 24, overflow="fold")
+        for _ in listed[0][1:]:
+            table.add_column(overflow="fold")
+        for row in listed:
+            table.add_row(*row)
+        yield Padding(table, (1, 0, 0, 2), expand=False)
+
+
+def _labelled(label: str, lines: Iterable[str]) -> Iterator[Row]:
+    for index, line in enumerate(lines):
+        yield _text("" if index else label, "bold"), _text(line)
+
+
+def _verdict(finding: Finding, state: str | None) -> Text:
+    lead = "ALSO" if state is None else state.upper()
+    if state == "hung" and finding.waited_s >= 1:
+        lead += f" for {finding.waited_s:.0f} s"
+    tag = f"  [{finding.kind}, {finding.confidence}]"
+    return Text.assemble(_text(f"{lead}: ", "bold red"), _text(finding.headline, "bold"), _text(tag, "dim"))
+
+
+def _standings(finding: Finding, full: bool) -> Iterator[Row]:
+    shown = finding.standings if full else finding.standings[:_MAX_ROWS]
+    for standing in shown:
+        style = "bold red" if standing.ranks[0] in finding.culprits else ""
+        yield (
+            _text(name_ranks(standing.ranks), style),
+            _text(standing.doing, style),
+            _text(standing.where, "cyan"),
+        )
+    if rest := [rank for standing in finding.standings[len(shown) :] for rank in standing.ranks]:
+        yield _text(name_ranks(rest)), _text("see the bundle's summary.txt", "dim"), _text("")
+
+
+def _stacks(snapshot: Snapshot, diagnosis: Diagnosis, full: bool) -> Iterator[Row]:
+    culprits = {rank for finding in diagnosis.findings for rank in finding.culprits}
+    merged = merge_stacks(snapshot, culprits, full)
+    for index, stack in enumerate(merged if full else merged[:_MAX_STACKS]):
+        yield (
+            _text("" if index else "Stacks", "bold"),
+            _text(stack.title, "bold red" if stack.is_culprit else "bold"),
+        )
+        for frame in stack.frames:
+            file = frame.file if full else frame.file.rpartition("/")[2]
+            source = snapshot.sources.get(frame.file, {}).get(frame.line)
+            line = _text(f"  {file}:{frame.line} in {frame.function}")
+            yield _text(""), Text.assemble(line, _text(f"   {source.text}" if source else "", "dim"))
+
+
+def _gaps(snapshot: Snapshot) -> Iterator[str]:
+    ranks = {process.pid: process.rank for process in snapshot.ranks if process.rank is not None}
+    grouped: dict[tuple[str, str], list[int]] = {}
+    for gap in snapshot.gaps:
+        grouped.setdefault((gap.what, gap.why), []).extend([ranks[gap.pid]] if gap.pid in ranks else [])
+    for (what, why), affected in grouped.items():
+        yield f"{what}{f' of {name_ranks(affected)}' if affected else ''}: {why}"
+
+
+def _parts(diagnosis: Diagnosis, snapshot: Snapshot, bundle: Path | None, full: bool) -> Iterator[RenderableType]:
+    if not diagnosis.findings:
+        yield _text(f"{diagnosis.state.upper()}: {_CALM.get(diagnosis.state, '')}", "bold")
+    closing = list(_labelled("Note", diagnosis.remarks))
+    for index, finding in enumerate(diagnosis.findings):
+        if index:
+            yield from _grid(closing)
+            yield Text()
+        yield _verdict(finding, None if index else diagnosis.state)
+        yield from _grid(_standings(finding, full))
+        closing = [*_labelled("Why", finding.evidence), *_labelled("Next", finding.advice)]
+    closing += _stacks(snapshot, diagnosis, full)
+    closing += _labelled("Missing", list(_gaps(snapshot))[: None if full else _MAX_ROWS])
+    closing += _labelled("Bundle", [str(bundle)] if bundle else [])
+    yield from _grid(closing)
+
+
+def _render(parts: Iterable[RenderableType], stream: TextIO | None) -> str:
+    buffer = io.StringIO()
+    if stream is not None and stream.isatty():
+        console = Console(file=buffer, force_terminal=True, width=Console(file=stream).width)
+    else:
+        console = Console(file=buffer, force_terminal=False, color_system=None, width=_UNWRAPPED)
+    for part in parts:
+        console.print(part)
+    return "".join(line.rstrip() + "\n" for line in buffer.getvalue().splitlines())
+
+
+def render_report(diagnosis: Diagnosis, snapshot: Snapshot, bundle: Path | None, stream: TextIO) -> str:
+    """Coloured and wrapped if the stream is a terminal, else plain."""
+    return _render(_parts(diagnosis, snapshot, bundle, full=False), stream)
+
+
+def render_summary(diagnosis: Diagnosis, snapshot: Snapshot) -> str:
+    """For the bundle: plain, with every thread's whole stack."""
+    return _render(_parts(diagnosis, snapshot, None, full=True), None)
