@@ -62,7 +62,7 @@ def _ending(subject: Subject) -> Explanation | None:
         return Explanation(
             f"{subject.name} left at once with status {ending.status}, by os._exit or from native code.",
             "Look for a signal handler or a watchdog that exits. "
-"Exit with a status other than 0, so that the launcher ends the job.",
+            "Exit with a status other than 0, so that the launcher ends the job.",
         )
     return Explanation(
         f"{subject.name} came to the end of its program, or called sys.exit, with status {ending.status}.",
