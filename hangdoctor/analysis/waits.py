@@ -77,6 +77,13 @@ class WaitFinder:
                 return op if rank.groups[op.group].first_view.on_device else None
         return None
 
+    def _is_queued(self, number: int, group: SharedGroup, operation: Operation) -> bool:
+        """A device runs its queue in order, so an operation behind another has not started."""
+        ahead = self._first_queued[number]
+        if ahead is None or not group.first_view.on_device or operation.state != "issued":
+            return False
+        return ahead.entered_ns < operation.entered_ns and not (ahead.batch and ahead.batch == operation.batch)
+
     def _collective_needs(self, group: SharedGroup, seq: int) -> Needs:
         missing: set[int] = set()
         inside: set[int] = set()
@@ -88,10 +95,7 @@ class WaitFinder:
             elif view is None or view.issued < seq:
                 missing.add(member)
             elif theirs is None or theirs.state != "finished":
-                ahead = self._first_queued[member]
-                # A device runs its queue in order, so an operation behind another has not started.
-                queued = bool(theirs and ahead and ahead.entered_ns < theirs.entered_ns and ahead.group != theirs.group)
-                (missing if queued and group.first_view.on_device else inside).add(member)
+                (missing if theirs and self._is_queued(member, group, theirs) else inside).add(member)
         return Needs(frozenset(missing), frozenset(unknown), frozenset(inside))
 
     def _has_answered(self, waiter: Rank, operation: Operation, group: SharedGroup, peer: Rank) -> bool | None:
@@ -108,7 +112,8 @@ class WaitFinder:
         ]
         counted = all(op.from_python for op in halves) and (count is not None or peer.process.links_complete)
         if operation.seq and counted and not any_source:
-            return (count or 0) >= operation.seq
+            queued = any(op.seq == operation.seq and self._is_queued(peer.number, group, op) for op in halves)
+            return (count or 0) >= operation.seq and not queued
         if any(op.state in _OPEN and op.tag == operation.tag for op in halves):
             return True
         return None if group.first_view.on_device and any(op.state == "unknown" for op in halves) else False
@@ -185,6 +190,8 @@ class WaitFinder:
             if op.state == "issued" and not found_unfinished:
                 found_unfinished = True
                 yield op
+                if group.first_view.on_device:  # the rest is only queued behind it
+                    return
 
     def waits_of(self, rank: Rank) -> list[Wait]:
         operations = [op for op in rank.process.operations if op.group in rank.groups]

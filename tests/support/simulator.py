@@ -1,0 +1,165 @@
+"""Plays a TP/PP/DP job with one planted fault until nothing moves, and returns its snapshot."""
+
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from hangdoctor.model.code import Frame, Stack
+from hangdoctor.model.operations import Group, Link, Operation, Tensor
+from hangdoctor.model.snapshot import Ending, Patience, Process, Snapshot
+
+HALTS = ("absent", "exited", "frozen")
+SLIPS = ("size", "operation", "skip", "extra", "swap")
+START_NS, TICK_NS = 10**18, 10**6
+IN_TORCH = Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 1, "wait")
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    group: tuple[str, tuple[int, ...]]
+    line: int
+    size: int = 8
+    peer: int | None = None
+
+
+@dataclass
+class Plan:
+    tp: int
+    pp: int
+    dp: int
+    steps: int
+    fault: str | None
+    seed: int
+    on_device: bool = False
+    ring: int = 10_000
+    missing_share: float = 0.0
+
+
+class Player:
+    def __init__(self, rank, program, groups):
+        self.rank, self.program, self.groups = rank, program, groups
+        self.operations, self.counts = [], Counter()
+        self.call = None
+
+    def issue(self, now_ns):
+        call = self.program[len(self.operations)]
+        counter = (call.group, call.name, call.peer) if call.peer is not None else call.group
+        self.counts[counter] += 1
+        tensors = (Tensor("float32", (call.size,)),)
+        operation = Operation(call.name, self.groups.index(call.group) + 1, self.counts[counter], "blocked", now_ns)
+        operation.inputs, operation.peer, operation.site = tensors, call.peer, call.line
+        operation.thread, operation.thread_name = 1, "MainThread"
+        self.operations.append(operation)
+        return call
+
+
+def _players(plan, chance):
+    places = list(itertools.product(range(plan.dp), range(plan.pp), range(plan.tp)))
+    rank_at = dict(zip(places, chance.sample(range(len(places)), len(places)), strict=True))
+    world = "default_pg", tuple(range(len(places)))
+    layers, reports = chance.randint(1, 3), chance.random() < 0.5
+    for (replica, stage, shard), rank in rank_at.items():
+        tp = "tp", tuple(sorted(rank_at[replica, stage, other] for other in range(plan.tp)))
+        dp = "dp", tuple(sorted(rank_at[other, stage, shard] for other in range(plan.dp)))
+        before, after = rank_at.get((replica, stage - 1, shard)), rank_at.get((replica, stage + 1, shard))
+        step = []
+        for line, source, target in ((10, before, after), (20, after, before)):
+            step += [Call("recv", world, line, peer=source)] * (source is not None)
+            step += [Call("all_reduce", tp, line + 1), Call("all_reduce", tp, line + 2)] * layers * (plan.tp > 1)
+            step += [Call("send", world, line + 3, peer=target)] * (target is not None)
+        step += [Call("all_reduce", dp, 30, size=64)] * (plan.dp > 1) + [Call("all_reduce", world, 31, 1)] * reports
+        yield Player(rank, [*step * plan.steps, Call("barrier", world, 40)], [world, tp, dp])
+
+
+def _plant(fault, program, chance):
+    at = chance.randrange(len(program) - 1)
+    call = program[at]
+    if fault in HALTS:
+        del program[at:]
+    elif fault == "size":
+        program[at] = replace(call, size=call.size + 1)
+    elif fault == "operation":
+        program[at] = Call("all_gather", call.group, 50)
+    elif fault == "skip":
+        del program[at]
+    elif fault == "extra":
+        program.insert(at, replace(call, line=51))
+    elif fault == "swap":
+        program[at : at + 2] = program[at + 1], call
+
+
+def _meeting(player, players):
+    """Everyone whose present operation can finish together with this player's."""
+    call, seq = player.call, player.operations[-1].seq
+    wanted, others = (call.name, call.group, call.size, None), call.group[1]
+    if call.peer is not None:
+        wanted, others = ({"send": "recv", "recv": "send"}[call.name], call.group, call.size, player.rank), [call.peer]
+    for other in map(players.get, others):
+        theirs = other.call and (other.call.name, other.call.group, other.call.size, other.call.peer)
+        if theirs != wanted or other.operations[-1].seq != seq:
+            return set()
+    return {player, *map(players.get, others)}
+
+
+def _play(players, chance, ticks):
+    now_ns, moved = START_NS, True
+    while moved and now_ns < START_NS + ticks * TICK_NS:
+        moved = False
+        for player in chance.sample(list(players.values()), len(players)):
+            now_ns += TICK_NS
+            if player.call is None and len(player.operations) < len(player.program):
+                player.call, moved = player.issue(now_ns), True
+            for member in _meeting(player, players) if player.call else ():
+                member.call, moved = None, True
+                member.operations[-1].state, member.operations[-1].finished_ns = "finished", now_ns
+    return now_ns
+
+
+def _run_ahead(player, now_ns, chance):
+    """A device's host goes on enqueueing behind the operation that is stuck."""
+    for ahead in range(min(chance.randint(0, 12), len(player.program) - len(player.operations))):
+        player.issue(now_ns + ahead + 1)
+    for operation in player.operations:
+        if operation.state == "blocked":
+            operation.state, operation.awaited = "issued", True
+
+
+def _process(player, plan, observed_ns):
+    process = Process(100 + player.rank, observed_ns, role="rank", rank=player.rank, started_ns=START_NS)
+    process.world_size, process.heartbeat_ns = len(player.groups[0][1]), observed_ns
+    process.groups = [
+        Group(index, key[0], key[1], key[0], on_device=plan.on_device, issued=player.counts[key])
+        for index, key in enumerate(player.groups, 1)
+    ]
+    process.links = [Link(1, key[1], key[2], 0, count) for key, count in player.counts.items() if len(key) == 3]
+    oldest_kept = len(player.operations) - plan.ring
+    process.operations = [op for at, op in enumerate(player.operations) if at >= oldest_kept or op.state != "finished"]
+    process.sites = {op.site: (Frame("/app/train.py", op.site, "step"),) for op in process.operations}
+    frames = (IN_TORCH,) * bool(player.call) + (Frame("/app/train.py", 99, "step"),)
+    process.stacks = [Stack(1, frames, "MainThread", is_main=True)]
+    return process
+
+
+def simulate(plan):
+    """Returns the snapshot, and the rank with the fault. A job with none is caught in mid-run."""
+    chance = random.Random(plan.seed)
+    players = {player.rank: player for player in _players(plan, chance)}
+    culprit = chance.choice(sorted(players)) if plan.fault else None
+    if plan.fault:
+        _plant(plan.fault, players[culprit].program, chance)
+    now_ns = _play(players, chance, 10**9 if plan.fault else chance.randint(1, 40 * plan.steps * len(players)))
+    processes = []
+    for rank, player in players.items():
+        if plan.on_device and player.call:
+            _run_ahead(player, now_ns, chance)
+        process = _process(player, plan, now_ns + (600 * 10**9 if plan.fault else TICK_NS))
+        if rank == culprit and plan.fault == "exited":
+            process.ending, process.heartbeat_ns = Ending(now_ns, signal="SIGSEGV"), now_ns
+        elif rank == culprit and plan.fault == "frozen":
+            process.stopped_by, process.heartbeat_ns = "a signal", now_ns
+        if chance.random() >= plan.missing_share:
+            processes.append(process)
+    chance.shuffle(processes)
+    return Snapshot(processes, Patience(120, chosen_by_user=True)), culprit

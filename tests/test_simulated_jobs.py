@@ -1,0 +1,62 @@
+"""Seeded, random TP/PP/DP jobs with one planted fault or none. The device in them is a stand-in for NCCL."""
+
+import os
+
+import msgspec
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from hangdoctor.analysis.diagnose import diagnose
+from support.simulator import HALTS, SLIPS, Plan, simulate
+
+seeded = settings(max_examples=int(os.environ.get("SIMULATED_JOBS", 600)), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+def plans(faults, whole=False):
+    drawn = st.builds(
+        Plan,
+        tp=st.integers(1, 4),
+        pp=st.integers(1, 3),
+        dp=st.integers(1, 3),
+        steps=st.integers(1, 8),
+        fault=st.sampled_from(faults),
+        seed=st.integers(0, 2**32),
+        on_device=st.booleans(),
+        ring=st.sampled_from([3, 20, 10_000]),
+        missing_share=st.just(0) if whole else st.sampled_from([0, 0, 0.1, 0.5]),
+    )
+    return drawn.filter(lambda plan: plan.tp * plan.pp * plan.dp > 1)
+
+
+def blamed(snapshot):
+    return {rank for finding in diagnose(snapshot).findings for rank in finding.culprits}
+
+
+@seeded
+@given(plans([None]))
+def test_job_without_a_fault_has_no_finding(plan):
+    assert diagnose(simulate(plan)[0]).findings == []
+
+
+@seeded
+@given(plans(HALTS + SLIPS))
+def test_no_innocent_rank_is_blamed(plan):
+    snapshot, culprit = simulate(plan)
+    assert blamed(snapshot) <= {culprit}
+
+
+@seeded
+@given(plans(HALTS, whole=True))
+def test_rank_that_halts_is_always_found(plan):
+    snapshot, culprit = simulate(plan)
+    assert [(finding.kind, finding.culprits) for finding in diagnose(snapshot).findings] == [(plan.fault, [culprit])]
+
+
+@seeded
+@given(plans(SLIPS, whole=True))
+def test_every_hang_is_reported_and_analysis_changes_nothing(plan):
+    snapshot, _ = simulate(plan)
+    before = msgspec.json.encode(snapshot)
+    is_stuck = any(op.state != "finished" for process in snapshot.processes for op in process.operations)
+    assert (diagnose(snapshot).state == "hung") == is_stuck
+    assert msgspec.json.encode(snapshot) == before
