@@ -9,7 +9,7 @@ import time
 from types import ModuleType
 from typing import Any
 
-from hangdoctor.agent import _core, guard, recorder_dump, session
+from hangdoctor.agent import _core, guard, recorder_dump, responder, session
 from hangdoctor.agent.imports import when_imported
 from hangdoctor.agent.session import encode
 from hangdoctor.journal.layout import BOARD_EXCEPTIONS
@@ -98,6 +98,7 @@ def _leave() -> None:
 
 def _at_exit() -> None:
     with guard.guarded():
+        responder.retire()
         _leave()
 
 

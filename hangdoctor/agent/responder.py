@@ -11,7 +11,10 @@ from hangdoctor.agent import _core, guard, recorder_dump
 from hangdoctor.agent.session import Session, encode
 from hangdoctor.journal import places
 
+_LAST_ANSWER_S = 2.0
+
 _alarm_signal = 0
+_answering = _thread.allocate_lock()
 
 
 def start(session: Session) -> None:
@@ -27,8 +30,14 @@ def start(session: Session) -> None:
         session.describe(answers=True, main_thread=threading.main_thread().ident)
 
 
+def retire() -> None:
+    """Python ends a thread that wants the GIL back during shutdown, and inside torch's C++ that aborts the job."""
+    _answering.acquire(timeout=_LAST_ANSWER_S)
+
+
 def forget() -> None:
-    global _alarm_signal
+    global _alarm_signal, _answering
+    _answering = _thread.allocate_lock()
     if _alarm_signal and signal.getsignal(_alarm_signal) == signal.SIG_DFL:  # else the job has taken it
         faulthandler.unregister(_alarm_signal)
     _alarm_signal = 0
@@ -50,7 +59,7 @@ def _answer_for_ever(session: Session) -> None:
     question = 0
     while True:
         question, wants_dump = _core.wait_for_question(question)
-        with guard.guarded():
+        with _answering, guard.guarded():
             _answer(session, wants_dump)
 
 
