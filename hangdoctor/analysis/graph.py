@@ -60,9 +60,13 @@ class WaitGraph:
         return any(not wait.background for wait in self.waits.get(number, ()))
 
     def waits_on(self, numbers: Iterable[int]) -> list[Wait]:
-        """The waits that need one of these ranks directly."""
+        """The waits that need one of these ranks directly. First come those that nothing else holds up."""
         meetings = dict.fromkeys(meeting for number in numbers for meeting in self._graph.predecessors(number))
-        return [wait for meeting in meetings for wait in self._meetings[meeting]]
+        return [wait for meeting in sorted(meetings, key=self._directness) for wait in self._meetings[meeting]]
+
+    def _directness(self, meeting: Hashable) -> tuple[bool, int]:
+        waits = self._meetings[meeting]
+        return any(map(self.is_blocked, waits[0].needs.missing)), min(wait.since_ns for wait in waits)
 
     def behind(self, numbers: Iterable[int]) -> set[int]:
         """Every rank that waits for one of these, directly or through others."""

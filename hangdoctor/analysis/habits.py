@@ -57,8 +57,15 @@ def loop_of(tokens: Sequence[Hashable]) -> Sequence[Hashable]:
 
 def keeps_own_order(rank: Rank, operation: Operation, token: Token = own_step_token) -> bool | None:
     """None for an operation from outside the loop: that may be the job's next phase, and no departure."""
-    loop, now = loop_of([token(rank, op) for op in before(rank, operation)]), token(rank, operation)
-    return loop[0] == now if now in loop else None
+    history = [*before(rank, operation), operation]
+    tokens = [token(rank, op) for op in history]
+    # A rank that skipped a call may get through a few more, on other groups, before it is stuck.
+    for at in range(len(tokens) - 1, max(0, len(tokens) - _CONTEXT), -1):
+        if loop := loop_of(tokens[:at]):
+            if history[at] is not operation and history[at].counted_apart:
+                return None  # a pipeline's schedule changes its order all the time
+            return loop[0] == tokens[at] if tokens[at] in loop else None
+    return None
 
 
 def keeps_own_arguments(rank: Rank, operation: Operation, aspect: str) -> bool | None:

@@ -13,6 +13,16 @@ _COUNTERPART = {"send": "recv", "recv": "send", "monitored_barrier": "monitored_
 _OPEN = ("blocked", "issued")
 
 
+def _receives(rank: Rank, operation: Operation) -> bool:
+    return operation.name in ("broadcast", "scatter", "recv") and operation.peer != rank.number
+
+
+def _only_listens(rank: Rank, lane: int, operations: list[Operation]) -> bool:
+    """This thread does nothing but receive, and another does the rank's work."""
+    active = {rank.lane(op.thread) for op in operations if not _receives(rank, op)}
+    return bool(active) and lane not in active
+
+
 @dataclass(frozen=True)
 class Needs:
     missing: frozenset[int] = frozenset()
@@ -32,7 +42,7 @@ class Wait:
     since_ns: int
     failed: bool = False
     background: bool = False
-    """The rank has gone on to other operations on another thread."""
+    """The rank does its work on another thread."""
 
     @property
     def operation(self) -> Operation | None:
@@ -45,9 +55,7 @@ class Wait:
     @property
     def is_parked(self) -> bool:
         """The way in which a worker waits for its next command."""
-        operation = self.operation
-        receives = self.call.name in ("broadcast", "scatter", "recv")
-        return receives and operation is not None and operation.peer != self.rank.number
+        return self.operation is not None and _receives(self.rank, self.operation)
 
     @property
     def meeting(self) -> Hashable:
@@ -201,7 +209,9 @@ class WaitFinder:
         for op in [*blocked, *self._unseen_waits(rank, operations), *([failed] if failed else [])]:
             since_ns, lane = max(op.entered_ns, op.waited_ns), rank.lane(op.thread)
             later = [other for other in operations if other.entered_ns > since_ns]
-            background = lane != 0 and any(rank.lane(other.thread) != lane for other in later)
+            background = lane != 0 and (
+                any(rank.lane(other.thread) != lane for other in later) or _only_listens(rank, lane, operations)
+            )
             if op.state != "blocked":
                 since_ns = max([since_ns, *(other.entered_ns for other in later if rank.lane(other.thread) == lane)])
             waits.append(

@@ -1,4 +1,4 @@
-"""Where the fields of torch's Flight Recorder lie in memory. tools/recorder_layout.py derives them."""
+"""Where the fields of torch's Flight Recorder lie in memory. scripts/recorder_layout.py derives them."""
 
 import hashlib
 import re

@@ -38,6 +38,7 @@ class Coordinator:
         self._interrupted_ns = 0
         self._command_ended = self._has_killed = self._keep_journals = self._has_failed = False
         self._hooks: list[subprocess.Popen[bytes]] = []
+        self._last_words: str | None = None
 
     def _settings(self) -> settings.Settings:
         for tracked in self._registry.processes.values():
@@ -85,6 +86,7 @@ class Coordinator:
             self._keep_journals = True
             self._voice.say(f"the job is left as it is, and its journals stay in {self._folder}")
             return
+        self._last_words = f"{incident.diagnosis.findings[0].headline}; see the report above, or {bundle}"
         if options.on_hang_exec:
             self._hooks.append(actions.start_hook(options.on_hang_exec, bundle))
         if options.on_hang == "kill" and incident.diagnosis.state == "hung" and not watch.is_over:
@@ -109,6 +111,7 @@ class Coordinator:
                 continue
             for event in () if self._has_killed else watch.tick(options, self._interrupted_ns):
                 if isinstance(event, Recovery):
+                    self._last_words = None
                     self._voice.say(f"the job has recovered, after about {event.lasted_s:.0f} s")
                 else:
                     self._respond(watch, event, options)
@@ -134,6 +137,8 @@ class Coordinator:
         if not self._registry.has_seen_agent and not (self._agent_check and self._agent_check.has_spoken):
             self._voice.say(f"no Python of this job had hangdoctor, so nothing was watched; {missing_agent.advice()}")
         self._wait_for_hooks()
+        if self._last_words:  # a launcher's traceback has buried the report by now
+            self._voice.say(self._last_words)
         self._voice.finish()
         run_link.send(link, run_link.SETTLED)
 

@@ -121,10 +121,10 @@ def read_process(
 
 
 def _read_history(file: JournalFile, process: Process, newest: int | None, hindsight: Hindsight) -> None:
-    # The mirror first: a tapped call is always on record before its entry is.
-    raw = {tapped: records.read_records(file, tapped, newest) for tapped in (False, True)}
+    # Counters, then the mirror: a tapped call is always on record before either shows it.
     header, decoder = file.header(), records.Decoder(file)
     slots = records.read_groups(file, header)
+    raw = {tapped: records.read_records(file, tapped, newest) for tapped in (False, True)}
     groups = {serial: slot.group for serial, slot in slots.items()}
     entries, calls = (
         [decoder.operation(record, groups[record.group], tapped) for record in found if record.group in groups]
@@ -153,6 +153,7 @@ def _rely_on_counter(process: Process, slot: records.GroupSlot, counted: int, hi
     group = slot.group
     known = [op for op in process.operations if op.group == group.id and op.seq and not op.counted_apart]
     positions = [op.seq or 0 for op in known]
+    group.issued = max([counted, *positions])
     skips = any(
         (later.seq or 0) > (earlier.seq or 0) + 1 and not earlier.name.startswith("reduce_scatter")
         for earlier, later in pairwise(known)

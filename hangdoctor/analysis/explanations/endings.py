@@ -4,6 +4,7 @@ from hangdoctor.analysis import habits
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations.subject import Explanation, Subject
 
+_EARLY_END = "Look for an early return or sys.exit, or for uneven batch counts: it may have run out of data first."
 _SIGNAL_ADVICE = {
     "SIGKILL": "SIGKILL mostly comes from the out-of-memory killer or a supervisor: check `dmesg` and memory limits.",
     "SIGSEGV": "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see the Python line.",
@@ -66,14 +67,14 @@ def _ending(subject: Subject) -> Explanation | None:
         )
     return Explanation(
         f"{subject.name} came to the end of its program, or called sys.exit, with status {ending.status}.",
-        "Look for an early return or sys.exit, or for uneven batch counts: it may have run out of data first.",
+        _EARLY_END,
     )
 
 
 def _left_early(subject: Subject) -> Explanation | None:
     process = subject.process
     if process.leaving_ns and not process.ending and not subject.rank.uncaught:
-        return Explanation(f"{subject.name} has finished its program, and is still shutting down.")
+        return Explanation(f"{subject.name} has finished its program, and is still shutting down.", _EARLY_END)
     destroyed = [call for call in process.setup_calls[-1:] if call.name == "destroy_process_group" and call.whole_job]
     if destroyed and not destroyed[0].exception:
         return Explanation(

@@ -26,13 +26,12 @@ class Lateness(Enum):
 
 
 def _claims_on(graph: WaitGraph, rank: Rank) -> list[Wait]:
-    """The waits that this rank alone can be asked to end, the oldest first. A listener's is not one."""
-    waits = [
+    """The waits that this rank alone can be asked to end. A listener's is not one."""
+    return [
         wait
         for wait in graph.waits_on([rank.number])
         if not (wait.background and wait.is_parked) and not (wait.from_any_source and len(wait.needs.missing) > 1)
     ]
-    return sorted(waits, key=lambda wait: wait.since_ns)
 
 
 def sinks(graph: WaitGraph) -> dict[int, list[Wait]]:
@@ -77,8 +76,11 @@ def _is_starting_up(wait: Wait) -> bool:
 
 def judge(graph: WaitGraph, rank: Rank, claims: list[Wait]) -> Lateness:
     job = graph.job
-    if any(wait.failed and (timed_out(wait.rank) or has_finished(rank)) for wait in claims):
+    if any(wait.failed and timed_out(wait.rank) for wait in claims):
         return Lateness.ABSENT  # the job itself has given up on it
+    if has_finished(rank) and any(wait.failed for wait in claims):  # its exit is about to tell more
+        quiet_s = job.age_s(rank, max(rank.process.leaving_ns, activity.last_active_ns(rank, None)))
+        return Lateness.IN_TIME if quiet_s < job.patience_s(rank) and not rank.has_ended else Lateness.ABSENT
     overdue = [wait for wait in claims if graph.is_overdue(wait, rank)]
     wait = (overdue or claims)[0]
     parked = _judge_parked(graph, rank, wait) if _everyone_is_parked(graph, rank) else None
@@ -146,7 +148,7 @@ def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
 def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     job = graph.job
     late = {
-        number: next((wait for wait in claims if graph.is_overdue(wait, job.ranks[number])), claims[0])
+        number: claims[0]
         for number, claims in sinks(graph).items()
         if number not in explained and judge(graph, job.ranks[number], claims) is Lateness.ABSENT
     }

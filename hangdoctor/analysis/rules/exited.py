@@ -56,7 +56,7 @@ def _draft(graph: WaitGraph, ends: list[End], waits: list[Wait]) -> Draft:
 
 def _waits_on(graph: WaitGraph, ends: list[End]) -> list[Wait]:
     waits = graph.waits_on(end.rank.number for end in ends)
-    return sorted((wait for wait in waits if not wait.background), key=lambda wait: wait.since_ns)
+    return [wait for wait in waits if not wait.background]
 
 
 def _crashes(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:

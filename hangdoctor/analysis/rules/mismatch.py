@@ -123,20 +123,20 @@ def _draft(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disagree
     onset_ns = min(operation.entered_ns for operation in calls.values())
     headline = _headline(job, group, seq, calls, found, culprits)
     draft = Draft("mismatch", confidence, culprits, set(calls), onset_ns, headline, [calls], group)
-    for number in (odd, usual):
-        rank = job.ranks[number]
-        draft.evidence.append(
-            f"Rank {number}: {words.with_arguments(rank, calls[number])}{words.called_from(rank, calls[number])}."
-        )
     cause_at = group.at(parting.first) if parting and parting.is_exact else calls
     sides = [Side(job.ranks[number], cause_at[number]) for number in (odd, usual)]
     if parting:
         add_parting(draft, job, group, parting, odd, usual)
-    elif found.aspect == "operation" and not calls[odd].exception:
-        draft.evidence.append(unplaced(seq))
     draft.advice.append(_ADVICE[found.aspect])
     if len({habits.site_token(side.rank, cause_at[side.rank.number]) for side in sides}) > 1:
         draft.explain(classic_cause(job, *sides))
+    if not parting and found.aspect == "operation" and seq > 1 and not calls[odd].exception:
+        draft.evidence.append(unplaced(seq))
+    if not draft.evidence or all(op.state == "finished" for op in calls.values()):  # the standings show no calls
+        draft.evidence[:0] = [
+            f"Rank {n}: {words.with_arguments(job.ranks[n], calls[n])}{words.called_from(job.ranks[n], calls[n])}."
+            for n in (odd, usual)
+        ]
     if not culprits:
         draft.evidence.append(TIE)
     return draft
