@@ -1,6 +1,6 @@
 """Checks hangdoctor's Flight Recorder layout against the headers of torch installations.
 
-    python tools/recorder_layout.py SITE_PACKAGES/torch...
+    python scripts/recorder_layout.py SITE_PACKAGES/torch...
 
 The compiler works out the offsets; nothing is linked or run. Exits 1 if a layout differs or is unknown.
 """

@@ -5,11 +5,16 @@ import os
 import msgspec
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-
-from hangdoctor.analysis.diagnose import diagnose
 from support.simulator import HALTS, SLIPS, Plan, simulate
 
-seeded = settings(max_examples=int(os.environ.get("SIMULATED_JOBS", 600)), derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+from hangdoctor.analysis.diagnose import diagnose
+
+seeded = settings(
+    max_examples=int(os.environ.get("SIMULATED_JOBS", 600)),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
 
 
 def plans(faults, whole=False):

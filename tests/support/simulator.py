@@ -60,6 +60,7 @@ def _players(plan, chance):
     rank_at = dict(zip(places, chance.sample(range(len(places)), len(places)), strict=True))
     world = "default_pg", tuple(range(len(places)))
     layers, reports = chance.randint(1, 3), chance.random() < 0.5
+    accumulation, evaluates_every = chance.choice([1, 1, 2, 4]), chance.choice([3, 5, 99])
     for (replica, stage, shard), rank in rank_at.items():
         tp = "tp", tuple(sorted(rank_at[replica, stage, other] for other in range(plan.tp)))
         dp = "dp", tuple(sorted(rank_at[other, stage, shard] for other in range(plan.dp)))
@@ -69,8 +70,11 @@ def _players(plan, chance):
             step += [Call("recv", world, line, peer=source)] * (source is not None)
             step += [Call("all_reduce", tp, line + 1), Call("all_reduce", tp, line + 2)] * layers * (plan.tp > 1)
             step += [Call("send", world, line + 3, peer=target)] * (target is not None)
+        step *= accumulation
         step += [Call("all_reduce", dp, 30, size=64)] * (plan.dp > 1) + [Call("all_reduce", world, 31, 1)] * reports
-        yield Player(rank, [*step * plan.steps, Call("barrier", world, 40)], [world, tp, dp])
+        evaluation = [Call("all_reduce", tp, 11), Call("all_gather", dp, 35)]
+        rounds = (step + evaluation * (number % evaluates_every == 0) for number in range(1, plan.steps + 1))
+        yield Player(rank, [*itertools.chain(*rounds), Call("barrier", world, 40)], [world, tp, dp])
 
 
 def _plant(fault, program, chance):

@@ -1,0 +1,33 @@
+import ctypes
+import functools
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.jobs import Job, end_descendants  # noqa: E402
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+@pytest.fixture(autouse=True)
+def _contained(tmp_path_factory, monkeypatch):
+    """Keeps jobs on loopback, ends them, and fails the test if hangdoctor swallowed an error of its own."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    for name in [name for name in os.environ if name.startswith("HANGDOCTOR")]:
+        monkeypatch.delenv(name)
+    folder = tmp_path_factory.mktemp("journals")
+    errors = folder / "errors"
+    monkeypatch.setenv("HANGDOCTOR_TMPDIR", str(folder))
+    monkeypatch.setenv("HANGDOCTOR_ERROR_LOG", str(errors))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    yield
+    end_descendants()
+    assert not errors.exists(), errors.read_text()
+
+
+@pytest.fixture
+def start(tmp_path):
+    return functools.partial(Job, tmp_path)

@@ -1,0 +1,166 @@
+"""Starts real jobs, and reads what hangdoctor makes of them."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.bundle.reader import read_bundle
+from hangdoctor.collectors.journal_folder import read_folder
+from hangdoctor.journal import layout
+from hangdoctor.journal.file import JournalFile
+from support.scripts import marked_line, script_of
+
+HANGDOCTOR = [sys.executable, "-m", "hangdoctor"]
+LIMIT_S = float(os.environ.get("TEST_LIMIT_S", 120))
+LAUNCHERS = {
+    "plain": lambda ranks: [sys.executable, str(Path(__file__).with_name("plain_launcher.py")), str(ranks)],
+    "torchrun": lambda ranks: [
+        *(sys.executable, "-m", "torch.distributed.run"),
+        *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"),
+    ],
+    None: lambda ranks: [sys.executable],
+}
+
+
+def cli(*arguments, **options):
+    command = [*HANGDOCTOR, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S, **options)
+
+
+def without_ptrace():
+    return [sys.executable, str(Path(__file__).with_name("forbid_ptrace.py"))]
+
+
+def wait_for(condition, explain=str):
+    deadline = time.monotonic() + LIMIT_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
+        time.sleep(0.05)
+    return result
+
+
+def end_descendants():
+    """The test process is a subreaper, so a job's orphans are still its descendants."""
+    while children := psutil.Process().children(recursive=True):
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        psutil.wait_procs(children, timeout=2)
+
+
+def words(finding):
+    return " ".join([finding.headline, *finding.evidence, *finding.advice])
+
+
+def lines(finding):
+    return {location.line for location in finding.locations}
+
+
+class Job:
+    def __init__(
+        self,
+        folder,
+        function,
+        ranks=3,
+        *,
+        launcher="plain",
+        run=("--stall-after=2",),
+        init=True,
+        park=False,
+        env=None,
+        prefix=(),
+        flags=(),
+        **arguments,
+    ):
+        """`run` has the flags of `hangdoctor run`; with None the job starts without it."""
+        self.folder, self.ranks = folder, ranks
+        self.script = script_of(function, arguments, init and launcher is not None, park)
+        (folder / "job.py").write_text(self.script)
+        watch = [] if run is None else [*HANGDOCTOR, "run", *run, "--"]
+        with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
+            self.process = subprocess.Popen(
+                [*prefix, *watch, *LAUNCHERS[launcher](ranks), "job.py", *flags],
+                cwd=folder,
+                env={**os.environ, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+            )
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text(errors="replace")
+
+    @property
+    def bundles(self):
+        return sorted(self.folder.glob("hangdoctor-out/*.zip"), key=os.path.getmtime)
+
+    @property
+    def journals(self):
+        (folder,) = {path.parent for path in Path(os.environ["HANGDOCTOR_TMPDIR"]).glob("*/*/*.journal")}
+        return folder
+
+    def line(self, mark="culprit"):
+        return marked_line(self.script, mark)
+
+    def wait_for(self, condition):
+        def is_met():
+            has_ended = self.process.poll() is not None and not psutil.Process().children()
+            result = condition()
+            assert result or not has_ended, f"the job ended with {self.process.returncode}\n{self.stderr}"
+            return result
+
+        return wait_for(is_met, lambda: self.stderr)
+
+    def wait(self):
+        return self.process.wait(LIMIT_S)
+
+    def snapshot(self):
+        return read_bundle(self.wait_for(lambda: self.bundles)[0])
+
+    def diagnosis(self):
+        """That of the first bundle, which a fresh analysis must repeat."""
+        fresh = diagnose(self.snapshot())
+        with zipfile.ZipFile(self.bundles[0]) as bundle:
+            assert json.loads(bundle.read("diagnosis.json")) == msgspec.to_builtins(fresh)
+        return fresh
+
+    def finding(self, kind, culprits):
+        findings = self.diagnosis().findings
+        assert [(finding.kind, finding.culprits) for finding in findings] == [(kind, culprits)], findings
+        return findings[0]
+
+    def assert_healthy(self):
+        assert self.wait() == 0, self.stderr
+        assert not self.bundles and "hangdoctor:" not in self.stderr, self.stderr
+
+    def results(self):
+        """What a parked job's function returned on each rank."""
+        paths = [self.folder / f"result-{rank}" for rank in range(self.ranks)]
+        self.wait_for(lambda: all(path.exists() for path in paths))
+        return [json.loads(path.read_text()) for path in paths]
+
+    def histories(self):
+        """Each rank's journal, once the job is parked and its Flight Recorder has been copied."""
+        self.results()
+        for path in self.journals.glob("*.journal"):
+            with contextlib.closing(JournalFile(path)) as file:
+                if file.header().group_limit:
+                    self.wait_for(lambda: file.header().mirror_state == layout.MIRROR_LIVE)
+                    two_beats_on = time.time_ns() + 100_000_000
+                    self.wait_for(lambda at=two_beats_on: file.header().heartbeat_ns > at)
+        (snapshot,) = read_folder(self.journals)
+        return sorted(snapshot.ranks, key=lambda process: process.rank)

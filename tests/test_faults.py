@@ -1,0 +1,256 @@
+"""A real job for each kind of finding. test_healthy_jobs.py has their look-alikes."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+from queue import Queue
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.jobs import lines, words
+
+
+def steps(count):
+    for _ in range(count):
+        dist.all_reduce(torch.ones(4))
+
+
+def test_absent_rank_is_told_from_its_victims_on_another_group(start):
+    def job(rank):
+        tp = [dist.new_group(pair, group_desc="tp") for pair in ([0, 1], [2, 3])][rank // 2]
+        for step in range(9):
+            if (rank, step) == (3, 5):
+                time.sleep(600)  # culprit
+            dist.all_reduce(torch.ones(16, 8, dtype=torch.bfloat16), group=tp)
+            dist.all_reduce(torch.ones(4))
+
+    job = start(job, 4)
+    finding = job.finding("absent", [3])
+    assert job.diagnosis().state == "hung"
+    assert (finding.confidence, finding.waiting, lines(finding)) == ("proven", [0, 1, 2], {job.line()})
+    assert [(op.name, op.group, op.seq, op.ranks) for op in finding.operations] == [
+        ("all_reduce", "tp", 6, [2]),
+        ("all_reduce", "default", 6, [0, 1]),
+    ]
+    job.wait_for(lambda: str(job.bundles[0]) in job.stderr)
+    assert 'rank 3 never called all_reduce #6 on group "tp" (ranks 2-3)' in job.stderr
+    assert job.stdout == "" and job.process.poll() is None
+
+
+def test_rank_that_holds_the_gil_is_absent_and_not_frozen(start):
+    def job(rank):
+        steps(4)
+        if rank == 1:
+            re.match(r"(a+)+$", "a" * 60 + "b")  # culprit
+        steps(1)
+
+    job = start(job, 2)
+    finding = job.finding("absent", [1])
+    assert "GIL" in words(finding) and lines(finding) == {job.line()}
+
+
+def test_workers_parked_behind_a_source_that_is_stuck_on_a_lock(start):
+    def job(rank):
+        lock = threading.Lock()
+        for step in range(9):
+            if rank == 0 and step >= 4:
+                lock.acquire()  # culprit
+            dist.broadcast(torch.ones(1), src=0)
+            steps(1)
+
+    job = start(job)
+    assert lines(job.finding("absent", [0])) == {job.line()}
+
+
+def test_worker_back_at_its_queue_is_not_idle_while_peers_reduce(start):
+    def job(rank):
+        steps(4)
+        if rank == 2:
+            Queue().get()  # culprit
+        steps(1)
+
+    job = start(job)
+    finding = job.finding("absent", [2])
+    assert lines(finding) == {job.line()} and "swallowed" in words(finding)
+
+
+def test_thread_that_died_is_named(start):
+    def job(rank):
+        steps(4)
+        if rank == 1:
+            threading.Thread(target=lambda: {}["batch"], name="feeder").start()
+            threading.Event().wait()
+        steps(1)
+
+    assert "lost its thread \"feeder\" to KeyError: 'batch'" in words(start(job, 2).finding("absent", [1]))
+
+
+@pytest.mark.parametrize(
+    ("odd", "said"),
+    [("operation", "barrier"), ("dtype", "int32[4]"), ("size", "float32[5]"), ("root", "root 2"), ("op", "op MAX")],
+)
+def test_mismatch_is_reported_long_before_the_threshold(start, odd, said):
+    def job(rank, odd):
+        steps(3)
+        odd = odd if rank == 1 else odd.upper()
+        tensor = torch.ones(5 if odd == "size" else 4, dtype=torch.int32 if odd == "dtype" else torch.float32)
+        if odd.lower() == "root":
+            dist.broadcast(tensor, src=2 if odd == "root" else 0)
+        elif odd == "operation":
+            dist.barrier()
+        else:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX if odd == "op" else dist.ReduceOp.SUM)
+        steps(1)
+
+    finding = start(job, run=["--stall-after=1000"], odd=odd).finding("mismatch", [1])
+    assert said in finding.headline and finding.operations[0].seq == 4
+
+
+def test_tie_blames_nobody(start):
+    def job(rank):
+        [dist.barrier, lambda: dist.all_reduce(torch.ones(4))][rank]()
+
+    finding = start(job, 2).finding("mismatch", [])
+    assert "no rank is blamed" in words(finding)
+    assert {location.rank for location in finding.locations} == {0, 1}
+
+
+def test_send_that_is_larger_than_its_receive(start):
+    def job(rank):
+        for step in range(6):
+            if rank == 0:
+                dist.send(torch.ones(9 if step == 5 else 4), 1)
+            else:
+                dist.recv(torch.ones(4), 0)
+        dist.barrier()
+
+    assert "sends float32[9] to rank 1" in start(job, 2).finding("mismatch", [0]).headline
+
+
+@pytest.mark.parametrize("launcher", ["plain", "torchrun"])
+@pytest.mark.parametrize(
+    ("how", "said"),
+    [("SIGKILL", "SIGKILL"), ("SIGSEGV", "SIGSEGV"), ("raise", "ValueError: bad batch"), ("_exit", "status 0")],
+)
+def test_exited_rank_is_told_from_those_it_takes_down(start, launcher, how, said):
+    def job(rank, how):
+        steps(4)
+        if rank == 1:
+            time.sleep(0.5)
+            if how == "raise":
+                raise ValueError("bad batch")
+            os._exit(0) if how == "_exit" else signal.raise_signal(signal.Signals[how])
+        steps(1)
+
+    job = start(job, launcher=launcher, run=["--stall-after=1000"], prefix=["prlimit", "--core=0"], how=how)
+    finding = job.finding("exited", [1])
+    assert finding.waiting == [0, 2] and finding.operations[0].seq == 5
+    # Before Linux 6.15, the launcher may reap a rank before its status can be read.
+    assert said in words(finding) or (how.startswith("SIG") and "no status on record" in finding.headline)
+    assert job.wait() not in (0, 3) and len(job.bundles) == 1
+
+
+def test_frozen_rank(start):
+    def job(rank):
+        steps(4)
+        if rank == 0:
+            signal.raise_signal(signal.SIGSTOP)  # culprit
+        steps(1)
+
+    job = start(job)
+    finding = job.finding("frozen", [0])
+    assert "kill -CONT" in words(finding) and finding.waiting == [1, 2]
+
+
+def test_deadlock_of_sends_blames_nobody(start):
+    def job(rank):
+        dist.send(torch.ones(4), (rank + 1) % 3)
+        dist.recv(torch.ones(4), (rank - 1) % 3)
+
+    assert "batch_isend_irecv" in words(start(job).finding("deadlock", []))
+
+
+def test_deadlock_across_groups_blames_the_rank_that_changed_its_order(start):
+    def job(rank):
+        groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        for step in range(9):
+            for group in groups[::-1] if (rank, step) == (1, 6) else groups:
+                dist.all_reduce(torch.ones(4), group=group)
+
+    assert start(job, 2).finding("deadlock", [1]).operations[0].seq == 7
+
+
+def test_rank_that_is_blocked_before_init(start):
+    def job(rank):
+        if rank == 2:
+            time.sleep(600)  # culprit
+        dist.init_process_group("gloo")
+
+    job = start(job, init=False)
+    finding = job.finding("init", [2])
+    assert lines(finding) == {job.line()} and finding.operations[0].name == "init_process_group"
+
+
+def test_ranks_that_disagree_on_the_world_size(start):
+    def job(rank):
+        dist.init_process_group("gloo", rank=rank, world_size=4 if rank == 0 else 3)
+
+    assert "world size" in start(job, init=False).finding("init", [0]).headline
+
+
+def test_new_group_that_one_rank_leaves_out(start):
+    def job(rank):
+        if rank != 2:
+            dist.new_group([0, 1])
+        dist.barrier(dist.new_group([0, 1, 2]))  # culprit
+
+    job = start(job)
+    assert lines(job.finding("init", [2])) == {job.line()}
+
+
+def test_transport_when_the_network_goes_down(start):
+    def job(rank):
+        steps(4)
+        time.sleep(0.5)
+        if rank == 0:
+            subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
+            open("down", "w").close()
+        while not os.path.exists("down"):
+            time.sleep(0.05)
+        steps(1)
+
+    own_network = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if subprocess.run([*own_network, "true"], capture_output=True).returncode:
+        pytest.skip("needs iproute2 and a network namespace of its own")
+    assert start(job, prefix=own_network).finding("transport", []).waiting == [0, 1, 2]
+
+
+def test_undecided_when_the_missing_rank_has_no_journal(start):
+    def job():
+        program = (
+            "import time, torch, torch.distributed as dist, sys;"
+            "dist.init_process_group('gloo', 'file://' + sys.argv[1], rank=int(sys.argv[2]), world_size=2);"
+            "time.sleep(100 * dist.get_rank()); dist.all_reduce(torch.ones(1))"
+        )
+        command = [sys.executable, "-c", program, os.path.abspath("store")]
+        subprocess.Popen([*command, "1"], env={**os.environ, "HANGDOCTOR": "0"})
+        subprocess.run([*command, "0"])
+
+    job = start(job, launcher=None)
+    assert "nothing is known of rank 1" in job.finding("undecided", []).headline
+
+
+def test_timeout_of_the_job_itself_blames_the_late_rank_and_not_the_first_to_die(start):
+    def job(rank):
+        group = dist.new_group(timeout=timedelta(seconds=3))
+        if rank == 1:
+            time.sleep(600)
+        dist.all_reduce(torch.ones(4), group=group)
+
+    start(job, launcher="torchrun", run=["--stall-after=1000"]).finding("absent", [1])

@@ -1,0 +1,167 @@
+"""The job must not be able to tell that the agent is there."""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import inspect
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.jobs import Job, end_descendants, without_ptrace
+
+import hangdoctor
+from hangdoctor.journal import control
+from hangdoctor.journal.file import JournalFile
+
+
+def test_job_sees_the_same_with_and_without_the_agent(tmp_path):
+    def job(rank):
+        seen = {}
+        torch.manual_seed(rank)
+        tensor = torch.randn(8)
+        dist.all_reduce(tensor)
+        seen["result"] = tensor.tolist()
+        seen["freed"] = (weakref.ref(tensor), tensor := None, time.sleep(0.2))[0]() is None
+        for name, call in {
+            "python error": lambda: dist.all_reduce("tensor"),
+            "binding error": lambda: dist.group.WORLD.allreduce(),
+            "backend error": lambda: dist.all_gather([torch.ones(1)], torch.ones(1)),
+            "set-up error": lambda: dist.new_group([0, 7]),
+        }.items():
+            try:
+                call()
+            except (TypeError, ValueError, RuntimeError) as error:
+                frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+                seen[name] = [type(error).__name__, str(error)[:60], frames]
+
+        class Custom(dist.ProcessGroup):
+            def allreduce(self, tensors, options=None):
+                return Done()
+
+        class Done(dist.Work):
+            def wait(self, timeout=None):
+                seen["own wait"] = True
+                return True
+
+        dist.all_reduce(torch.ones(1), group=Custom(rank, 2))
+        group = dist.new_group()
+        dist.barrier(group)
+        dist.destroy_process_group(group)
+        seen["group freed"] = (weakref.ref(group), group := None, gc.collect())[0]() is None
+        seen["signature"] = list(inspect.signature(dist.init_process_group).parameters)
+        seen["pickles"] = pickle.loads(pickle.dumps(dist.new_group)) is dist.new_group
+        seen["threads"] = [thread.name for thread in threading.enumerate()]
+        seen["handlers"] = [repr(signal.getsignal(number)) for number in signal.valid_signals()]
+        seen["mask"] = sorted(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        seen["tracing"] = [sys.gettrace(), sys.getprofile()]
+        with open(f"/proc/self/task/{os.getpid()}/children") as children:
+            seen["children"] = children.read()
+        dist.barrier()
+        return seen
+
+    results = []
+    for name, options in (("plain", {"run": None}), ("watched", {"run": None, "env": {"HANGDOCTOR": "1"}})):
+        (tmp_path / name).mkdir()
+        started = Job(tmp_path / name, job, 2, park=True, **options)
+        results.append(started.results())
+        assert "hangdoctor:" not in started.stderr
+        end_descendants()
+    assert results[0] == results[1]
+    assert {"python error", "binding error", "backend error", "set-up error", "own wait"} <= results[0][0].keys()
+
+
+def test_no_signal_handler_of_the_job_is_taken_or_called(start):
+    def job(rank):
+        def handle(number, frame):
+            print("handled", number, flush=True)
+
+        for number in range(signal.SIGRTMIN, signal.SIGRTMAX + 1):
+            signal.signal(number, handle)
+        for _ in range(4):
+            dist.all_reduce(torch.ones(1))
+        if rank:
+            ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE, so that only a signal could get a stack
+            ctypes.PyDLL(None).sleep(100)  # holds the GIL, and any signal would end the sleep
+        dist.all_reduce(torch.ones(1))
+
+    job = start(job, 2, prefix=without_ptrace())
+    job.finding("absent", [1])
+    assert job.stdout == ""
+
+
+@pytest.mark.parametrize("place", ["/proc/none", "/dev/null"])
+def test_job_runs_on_when_there_is_nowhere_to_record(start, place):
+    def job(rank):
+        hangdoctor.enable()
+        with hangdoctor.phase("step"):
+            dist.all_reduce(torch.ones(1))
+        hangdoctor.progress(1)
+
+    job = start(job, 2, run=None, env={"HANGDOCTOR_TMPDIR": place})
+    assert job.wait() == 0
+    assert job.stderr.count("the job goes on") == 2 and "Traceback" not in job.stderr
+
+
+def test_bad_marks_warn_and_never_raise(start):
+    def job(rank):
+        hangdoctor.progress("many")
+        hangdoctor.progress(torch.ones(1), pending=float("nan"))
+        hangdoctor.note(**{f"fact{index}": "x" * 99 for index in range(99)})
+        with hangdoctor.phase(None, timeout=-1):
+            pass
+
+    job = start(job, 1)
+    assert job.wait() == 0
+    assert "progress() takes plain numbers" in job.stderr
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_only_the_standard_library_is_loaded(enabled):
+    program = f"""
+import json, sys
+before = set(sys.modules)
+import hangdoctor
+{enabled} and hangdoctor.enable()
+hangdoctor.progress(1), hangdoctor.note(batch=1)
+with hangdoctor.phase("step"), hangdoctor.idle():
+    print(json.dumps(sorted(set(sys.modules) - before)))
+"""
+    loaded = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"hangdoctor"}
+    assert ("hangdoctor.agent._core" in loaded) == enabled
+    assert bool(os.listdir(os.environ["HANGDOCTOR_TMPDIR"])) == enabled
+
+
+@pytest.mark.parametrize(
+    "options", [{"stall_after": 0}, {"stall_after": "soon"}, {"on_hang": "panic"}, {"phase_budgets": {"save": -1}}]
+)
+def test_bad_option_of_enable_is_refused_before_anything_starts(options):
+    with pytest.raises(ValueError, match="must be"):
+        hangdoctor.enable(**options)
+    assert "HANGDOCTOR" not in os.environ
+
+
+def test_agent_keeps_out_of_torch_once_python_is_shutting_down(start):
+    def job():
+        atexit.register(lambda: print(os.getpid(), flush=True) or time.sleep(100))  # runs after the agent's own
+        hangdoctor.enable()
+        hangdoctor.progress(1)
+
+    job = start(job, launcher=None, run=None)
+    pid = int(job.wait_for(lambda: job.stdout))
+    with contextlib.closing(JournalFile(next(job.journals.glob(f"{pid}-*.journal")), writable=True)) as file:
+        question = control.ask(file, want_dump=True)
+        time.sleep(1)
+        assert file.header().answered < question

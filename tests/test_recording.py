@@ -1,0 +1,164 @@
+"""What the agent records of the calls that Python makes."""
+
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import hangdoctor
+from hangdoctor.collectors.journal_folder import read_folder
+from hangdoctor.journal import layout
+from hangdoctor.model.layers import user_frame
+from hangdoctor.model.operations import Tensor
+
+
+def test_every_operation_with_its_arguments(start):
+    def job(rank):
+        two = lambda: [torch.ones(3), torch.ones(3)]  # noqa: E731
+        dist.all_reduce(torch.ones(2, 3, dtype=torch.bfloat16), dist.ReduceOp.MAX)  # first
+        dist.broadcast(torch.ones(5, dtype=torch.int64), src=1)
+        dist.reduce(torch.ones(3), dst=1, op=dist.ReduceOp.MIN)
+        dist.all_gather(two(), torch.ones(3))
+        dist.all_gather_into_tensor(torch.ones(6), torch.ones(3))
+        dist.gather(torch.ones(3), two() if rank == 0 else None)
+        dist.scatter(torch.ones(3), two() if rank == 0 else None)
+        dist.all_to_all_single(torch.ones(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
+        dist.barrier()
+        dist.send(torch.ones(7), 1, tag=9) if rank == 0 else dist.recv(torch.ones(7), 0, tag=9)
+        dist.all_gather_object([None, None], rank)
+
+    job = start(job, 2, park=True)
+    first, second = job.histories()
+    assert [(op.name, op.seq, op.peer, op.reduce_op) for op in first.operations] == [
+        ("all_reduce", 1, None, "MAX"),
+        ("broadcast", 2, 1, None),
+        ("reduce", 3, 1, "MIN"),
+        ("all_gather", 4, None, None),
+        ("all_gather_into_tensor", 5, None, None),
+        ("gather", 6, 0, None),
+        ("scatter", 7, 0, None),
+        ("all_to_all_single", 8, None, None),
+        ("barrier", 9, None, None),
+        ("send", 1, 1, None),
+        ("all_gather", 10, None, None),
+        ("all_gather", 11, None, None),
+    ]
+    reduction, exchange, receive = first.operations[0], second.operations[7], second.operations[9]
+    assert reduction.inputs == (Tensor("bfloat16", (2, 3)),)
+    assert (exchange.input_splits, exchange.output_splits) == ((1, 2), (2, 2))
+    assert (receive.name, receive.peer, receive.tag) == ("recv", 0, 9)
+    assert user_frame(first.sites[reduction.site]).line == job.line("first")
+    for op in first.operations:
+        assert (op.state, op.thread_name, op.from_python) == ("finished", "MainThread", True)
+        assert op.entered_ns <= op.returned_ns <= op.waited_ns <= op.finished_ns
+
+
+def test_async_coalesced_and_batched_work(start):
+    def job(rank):
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        time.sleep(0.2)
+        work.wait()
+        with dist._coalescing_manager():
+            dist.all_reduce(torch.ones(2))
+            dist.all_reduce(torch.ones(3))
+        halves = [dist.P2POp(dist.isend, torch.ones(4), 1 - rank), dist.P2POp(dist.irecv, torch.ones(4), 1 - rank)]
+        for work in dist.batch_isend_irecv(halves):
+            work.wait()
+        if rank == 0:
+            globals()["unanswered"] = dist.all_reduce(torch.ones(5), async_op=True)
+
+    waited, coalesced, send, recv, unanswered = start(job, 2, park=True).histories()[0].operations
+    assert waited.waited_ns - waited.returned_ns >= 200_000_000
+    assert (coalesced.name, [t.shape for t in coalesced.inputs]) == ("all_reduce_coalesced", [(2,), (3,)])
+    assert [(op.name, op.state) for op in (send, recv)] == [("send", "finished"), ("recv", "finished")]
+    assert (unanswered.seq, unanswered.state, unanswered.waited_ns) == (3, "issued", 0)
+
+
+def test_groups_threads_and_set_up_calls(start):
+    def job(rank):
+        pair = dist.new_group([1, 2], group_desc="tp")
+        if rank:
+            thread = threading.Thread(target=dist.broadcast, args=(torch.ones(1), 2, pair), name="sync")
+            thread.start()
+            thread.join()
+            dist.destroy_process_group(pair)
+
+    process = start(job, park=True).histories()[1]
+    (broadcast,), (world, pair) = process.operations, process.groups
+    assert (broadcast.peer, broadcast.thread_name, broadcast.group) == (2, "sync", pair.id)
+    assert (world.members, pair.members, pair.label) == ((0, 1, 2), (1, 2), "tp")
+    assert pair.closed_ns and not world.closed_ns
+    assert [call.name for call in process.setup_calls] == ["init_process_group", "new_group", "destroy_process_group"]
+
+
+def test_counters_and_unfinished_work_outlast_the_ring(start):
+    def job(rank, count):
+        other = dist.new_group()
+        if rank == 0:
+            globals()["pending"] = dist.irecv(torch.ones(1), 1, other)
+        for _ in range(count):
+            dist.all_reduce(torch.ones(1))
+
+    count = layout.TAP_RING.slots + 500
+    job = start(job, 2, park=True, count=count)
+    process = job.histories()[0]
+    assert (process.operations[0].name, process.operations[0].state) == ("recv", "issued")
+    assert [op.seq for op in process.operations[1:]] == list(range(501, count + 1))
+    assert process.groups[0].issued == count
+    assert max(path.stat().st_size for path in job.journals.glob("*.journal")) == layout.FULL_SIZE
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_journal_is_whole_whenever_its_writer_is_halted(start, number):
+    def job():
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        print(os.getpid(), flush=True)
+        for step in range(1, 10**9):
+            dist.all_reduce(torch.empty(step % 97, step % 89))
+            hangdoctor.note(step=step, twice=2 * step)
+
+    def read_and_check():
+        (process,) = read_folder(folder)[0].ranks
+        assert all(op.inputs[0].shape == (op.seq % 97, op.seq % 89) for op in process.operations)
+        assert all(note.facts["twice"] == 2 * note.facts["step"] for note in process.notes)
+        return [op.seq for op in process.operations]
+
+    job = start(job, launcher=None, run=["--stall-after=1000"])
+    pid, folder = int(job.wait_for(lambda: job.stdout)), job.journals
+    job.wait_for(lambda: len(read_and_check()) > 1000)
+    for child in psutil.Process(job.process.pid).children():
+        if child.pid != pid:
+            child.suspend()  # else the coordinator clears the folder away
+    for _ in range(30 if number == signal.SIGSTOP else 1):
+        os.kill(pid, signal.SIGCONT)
+        read_and_check()
+        os.kill(pid, number)
+        job.wait_for(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() in ("stopped", "zombie"))
+        positions = read_and_check()
+        assert positions == list(range(positions[0], positions[-1] + 1)) and len(positions) > 1000
+
+
+def test_progress_phases_and_notes(start):
+    def job(rank):
+        hangdoctor.progress(3, pending=7)
+        hangdoctor.progress(2, pending=5)
+        hangdoctor.note(batch=32, graph=True, mode="decode", logits=torch.ones(2))
+        with hangdoctor.phase("load"):
+            pass
+        globals()["kept"] = [hangdoctor.phase("prefill", timeout=9), hangdoctor.idle()]
+        for span in globals()["kept"]:
+            span.__enter__()
+
+    (process,) = start(job, 1, park=True).histories()
+    assert (process.progress.done, process.progress.pending) == (5, 5)
+    assert [note.facts for note in process.notes] == [
+        {"batch": 32, "graph": True, "mode": "decode", "logits": "<Tensor>"}
+    ]
+    assert [(p.name, p.timeout_s, p.idle) for p in process.phases] == [("prefill", 9, False), ("idle", None, True)]
