@@ -202,7 +202,7 @@ def test_groups_that_are_destroyed_and_made_anew(start):
 
 def test_whole_job_that_is_paused_and_resumed(start):
     def job(rank):
-        print(os.getpid(), flush=True)
+        os.write(1, b"%d\n" % os.getpid())
         while not os.path.exists("resumed"):
             time.sleep(0.1)
         time.sleep(0.5 * rank)
@@ -224,7 +224,7 @@ def test_whole_job_that_is_paused_and_resumed(start):
 def test_job_that_is_told_to_stop(start, told):
     def job(rank):
         steps(4)
-        print(os.getppid(), flush=True)
+        os.write(1, b"%d\n" % os.getppid())
         steps(sys.maxsize)
 
     job = start(job, launcher="torchrun")

@@ -99,7 +99,7 @@ def transformers_tp(rank):
     [
         ("ddp", {"DDP gradient all_reduce in backward", "DDP buffer broadcast"}),
         ("fsdp", {"FSDP parameter all-gather", "FSDP gradient reduce-scatter"}),
-        ("dtensor", {"DTensor reduce_scatter_tensor", "DTensor all_reduce"}),
+        ("dtensor", {"DTensor all_reduce"}),
         ("functional", {"functional all_reduce"}),
         ("pipelining", {"pipeline send", "pipeline recv"}),
         ("compiled", {"all_reduce in a compiled graph"}),

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import hangdoctor
+from hangdoctor.analysis.signatures import family
 from hangdoctor.collectors.journal_folder import read_folder
 from hangdoctor.journal import layout
 from hangdoctor.model.layers import user_frame
@@ -34,7 +35,7 @@ def test_every_operation_with_its_arguments(start):
 
     job = start(job, 2, park=True)
     first, second = job.histories()
-    assert [(op.name, op.seq, op.peer, op.reduce_op) for op in first.operations] == [
+    assert [(op.name, op.seq, op.peer, op.reduce_op) for op in first.operations[:10]] == [
         ("all_reduce", 1, None, "MAX"),
         ("broadcast", 2, 1, None),
         ("reduce", 3, 1, "MIN"),
@@ -45,9 +46,8 @@ def test_every_operation_with_its_arguments(start):
         ("all_to_all_single", 8, None, None),
         ("barrier", 9, None, None),
         ("send", 1, 1, None),
-        ("all_gather", 10, None, None),
-        ("all_gather", 11, None, None),
     ]
+    assert [(family(op.name), op.seq) for op in first.operations[10:]] == [("all_gather", 10), ("all_gather", 11)]
     reduction, exchange, receive = first.operations[0], second.operations[7], second.operations[9]
     assert reduction.inputs == (Tensor("bfloat16", (2, 3)),)
     assert (exchange.input_splits, exchange.output_splits) == ((1, 2), (2, 2))

@@ -55,3 +55,6 @@ def hook(
     /,
 ) -> Any:
     """A stand-in that calls before(*args, **kwargs), the original, then after(before's result, error)."""
+
+def handled_filter(note: Callable[[Any, BaseException, int], bool], /) -> Callable[..., None]:
+    """A callback for sys.monitoring's EXCEPTION_HANDLED that passes only rare ones on."""

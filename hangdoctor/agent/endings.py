@@ -38,7 +38,7 @@ def _message(error: BaseException) -> str:
     return ", ".join(show(arg) if type(arg) in _PLAIN else f"<{type(arg).__name__}>" for arg in error.args[:4])
 
 
-def _post(error: BaseException, fate: str) -> int:
+def post_error(error: BaseException, fate: str, board: int = BOARD_EXCEPTIONS, count: int = 1) -> int:
     frames, traceback = [], error.__traceback__
     while traceback is not None:
         code = traceback.tb_frame.f_code
@@ -53,14 +53,15 @@ def _post(error: BaseException, fate: str) -> int:
         "thread_name": str(getattr(thread, "name", ""))[:80],
         "at_ns": time.time_ns(),
         "frames": frames,
+        "count": count,
     }
-    while not (serial := _core.post(BOARD_EXCEPTIONS, encode(post))) and frames:
+    while not (serial := _core.post(board, encode(post))) and frames:
         frames.pop()
     return serial
 
 
 def note_in_flight(error: BaseException) -> int:
-    return 0 if isinstance(error, _CONTROL_FLOW) else _post(error, "in flight")
+    return 0 if isinstance(error, _CONTROL_FLOW) else post_error(error, "in flight")
 
 
 def _note_uncaught(error: BaseException | None) -> None:
@@ -69,7 +70,7 @@ def _note_uncaught(error: BaseException | None) -> None:
         error = error.__context__ if error.code else None
     if error is not None and _uncaught_noted_in != os.getpid():
         _uncaught_noted_in = os.getpid()
-        _post(error, "uncaught")
+        post_error(error, "uncaught")
 
 
 def _before_excepthook(kind: object = None, error: object = None, traceback: object = None) -> None:
@@ -79,7 +80,7 @@ def _before_excepthook(kind: object = None, error: object = None, traceback: obj
 
 def _before_thread_excepthook(report: Any) -> None:
     if report.exc_value is not None and not isinstance(report.exc_value, SystemExit):
-        _post(report.exc_value, "ended a thread")
+        post_error(report.exc_value, "ended a thread")
 
 
 def _before_exit(status: object = 0) -> None:

@@ -16,6 +16,7 @@ from hangdoctor.agent import (
     responder,
     session,
     setup_calls,
+    swallowed,
     taps,
 )
 from hangdoctor.agent.imports import when_imported
@@ -70,6 +71,7 @@ def _instrument_torch(distributed: ModuleType) -> None:
     _switch_recorder_on(sys.modules["torch"].__version__)
     taps.install(sys.modules["torch._C._distributed_c10d"])
     setup_calls.install(distributed.distributed_c10d)
+    swallowed.install(_is_library)
 
 
 def _switch_recorder_on(version: str) -> None:

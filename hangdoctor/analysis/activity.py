@@ -6,6 +6,7 @@ from collections import Counter
 from hangdoctor.analysis.job import Job, Rank, SharedGroup
 from hangdoctor.model.code import Frame, Frames, Stack
 from hangdoctor.model.layers import is_own_code, layer_of
+from hangdoctor.model.snapshot import Process
 
 # The standard library's ways to wait for work: the function that the application calls, by file.
 _INPUT_FUNCTIONS = {
@@ -19,22 +20,24 @@ _INPUT_FUNCTIONS = {
 # C functions leave no frame, so only the calling line shows them.
 _INPUT_CALL = re.compile(r"\.(recv\w*|accept|select|poll)\(|\binput\(|\bstdin\b|(\bq|(?i:queue)\w*)\.get\(")
 _PEER_CALL = re.compile(r"(?i)store\w*\.(get|wait)\(|barrier\w*(\.wait)?\(|\.synchronize\(")
+_AWAITS_WORK = re.compile(r"\.wait\(|wait_tensor\(")
 _COMPILERS = re.compile(
     r"/torch/_dynamo/(convert_frame|output_graph)\.py|/torch/_inductor/(compile_fx|async_compile|codecache)\.py"
     r"|/torch/utils/cpp_extension\.py|/triton/(compiler/|runtime/(autotuner|build))"
 )
+_RUNNING_SHARE = 0.1
 _STEADY_REPEATS = 3
 _STEADY_OPERATIONS = 48
 
 
-def _split_at_standard_library(frames: Frames) -> tuple[Frames, Frame | None]:
+def split_at_standard_library(frames: Frames) -> tuple[Frames, Frame | None]:
     """The innermost frames that are the standard library's, and the frame that called them."""
     count = next((i for i, frame in enumerate(frames) if layer_of(frame.file) != "python"), len(frames))
     return frames[:count], frames[count] if count < len(frames) else None
 
 
 def _stack_waits_for_input(job: Job, stack: Stack) -> bool:
-    inner, caller = _split_at_standard_library(stack.frames)
+    inner, caller = split_at_standard_library(stack.frames)
     if caller and not is_own_code(caller):
         return False  # torch's DataLoader waits on a queue too
     if not inner:
@@ -52,22 +55,41 @@ def waits_for_input(job: Job, rank: Rank, group: SharedGroup | None = None) -> b
     return bool(stack and not rank.process.gil_held and _stack_waits_for_input(job, stack))
 
 
+def _is_blocked_on_a_peer(job: Job, rank: Rank, stack: Stack | None) -> bool:
+    thread = rank.process.thread_of(stack)
+    if thread is None or thread.blocker is None or thread.blocker.kind not in ("file lock", "full pipe"):
+        return False
+    peers = {other.process.pid for other in job.ranks.values() if other is not rank}
+    return any(holder.pid in peers for holder in thread.blocker.holders)
+
+
 def may_wait_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
     """It is blocked on something that another rank may owe it, outside any recorded operation."""
     stack = rank.stack(rank.lanes_of(group)[0])
+    if _is_blocked_on_a_peer(job, rank, stack):
+        return True
     if stack is None or not stack.frames:
-        return waits_for_input(job, rank, group)
-    inner, caller = _split_at_standard_library(stack.frames)
+        return False
+    inner, caller = split_at_standard_library(stack.frames)
     if caller and not inner and "/torch/distributed/" in caller.file and "/checkpoint/" not in caller.file:
         return True
     in_barrier = any(frame.file.endswith("/multiprocessing/synchronize.py") for frame in inner)
-    calls_peer = bool(caller and _PEER_CALL.search(job.source_text(caller)))
-    return in_barrier or calls_peer or waits_for_input(job, rank, group)
+    line = job.source_text(caller) if caller else ""
+    in_build_lock = stack.frames[0].file.endswith("/file_baton.py")
+    return in_barrier or in_build_lock or bool(_PEER_CALL.search(line) or (not inner and _AWAITS_WORK.search(line)))
+
+
+def is_in_compiler(frames: Frames) -> bool:
+    return any(_COMPILERS.search(frame.file) for frame in frames)
+
+
+def is_running(process: Process) -> bool:
+    return any(thread.state == "R" or thread.cpu_share >= _RUNNING_SHARE for thread in process.threads)
 
 
 def is_compiling(rank: Rank) -> bool:
     for stack in rank.process.stacks:
-        if any(_COMPILERS.search(frame.file) for frame in stack.frames):
+        if is_in_compiler(stack.frames):
             return True
         # torch imports its compiler, which takes seconds, on first use.
         if any(frame.function == "<module>" and layer_of(frame.file) == "torch" for frame in stack.frames):
@@ -75,10 +97,13 @@ def is_compiling(rank: Rank) -> bool:
     return False
 
 
-def is_in_torch(rank: Rank) -> bool:
+def is_in_torch(job: Job, rank: Rank) -> bool:
     """Some thread is where torch would wait for what C++ issued. True where no stack tells."""
-    innermost = [stack.frames[0].file for stack in rank.process.stacks if stack.frames]
-    waiting = (file for file in innermost if layer_of(file) == "torch" and "/utils/data/" not in file)
+    innermost = [stack.frames[0] for stack in rank.process.stacks if stack.frames]
+    waiting = (
+        (layer_of(frame.file) == "torch" and "/utils/" not in frame.file) or _AWAITS_WORK.search(job.source_text(frame))
+        for frame in innermost
+    )
     return not rank.process.gil_held and (not innermost or any(waiting))
 
 
@@ -93,7 +118,7 @@ def has_reached_steady_state(rank: Rank) -> bool:
 def last_active_ns(rank: Rank, group: SharedGroup | None) -> int:
     """A thread that only sends heartbeats on a group of its own does not keep a rank alive."""
     process, lanes = rank.process, rank.lanes_of(group)
-    times = [process.started_ns, process.progress.advanced_ns if process.progress else 0]
+    times = [process.started_ns, process.communicated_ns, process.progress.advanced_ns if process.progress else 0]
     times += [max(call.entered_ns, call.finished_ns) for call in process.setup_calls[-2:]]
     times += [op.last_event_ns for op in process.operations if rank.lane(op.thread) in lanes]
     return max(times)
@@ -102,3 +127,11 @@ def last_active_ns(rank: Rank, group: SharedGroup | None) -> int:
 def is_busy(job: Job, rank: Rank) -> bool:
     busy_ns = rank.process.busy_ns
     return bool(busy_ns) and job.age_s(rank, busy_ns) < job.snapshot.patience.stall_after_s
+
+
+def was_seen_moving(job: Job, rank: Rank) -> bool:
+    """While `attach` watched. An operation that it is still in does not count."""
+    process = rank.process
+    times = [op.last_event_ns for op in process.operations if op.state == "finished"]
+    last_ns = max([process.communicated_ns, process.progress.advanced_ns if process.progress else 0, *times])
+    return job.age_s(rank, last_ns) <= job.snapshot.watched_s

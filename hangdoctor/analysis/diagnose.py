@@ -1,5 +1,7 @@
 """Runs the rules over a snapshot."""
 
+from collections.abc import Iterator
+
 from hangdoctor.analysis import activity
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft, finish
@@ -18,6 +20,7 @@ from hangdoctor.analysis.rules import (
 )
 from hangdoctor.analysis.rules.absent import Lateness
 from hangdoctor.model.diagnosis import Diagnosis, State
+from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Snapshot
 
 # A rule passes over the ranks that an earlier one has explained, so a cause outranks what it leads to.
@@ -51,6 +54,21 @@ def _fault_state(graph: WaitGraph, drafts: list[Draft]) -> State:
     return "hung" if (still_waits and any(d.holds_up_job for d in drafts)) or (hangs and not died) else "failed"
 
 
+def _glimpsed(graph: WaitGraph, judged: dict[Lateness, list[int]]) -> Iterator[str]:
+    """`attach` has seen only a moment of the job, so it also says what it could not settle."""
+    job = graph.job
+    still = [n for n, rank in job.ranks.items() if not rank.has_ended and not activity.was_seen_moving(job, rank)]
+    if graph.stopped:
+        yield words.sentence(f"{words.do(graph.stopped, 'is', 'are')} stopped; `kill -CONT` resumes a process")
+    elif still and Lateness.IN_TIME in judged:
+        yield (
+            f"{words.do(judged[Lateness.IN_TIME], 'keeps').capitalize()} others waiting, but not yet for longer than "
+            f"this job has waited there before; `--watch {job.snapshot.patience.stall_after_s:.0f}` would settle it."
+        )
+    elif still and not judged:
+        yield f"No operation of {name_ranks(still)} was seen to finish in {job.snapshot.watched_s:g} s."
+
+
 def _calm(graph: WaitGraph) -> Diagnosis:
     judged: dict[Lateness, list[int]] = {}
     for number, claims in absent.sinks(graph).items():
@@ -60,16 +78,30 @@ def _calm(graph: WaitGraph) -> Diagnosis:
         for lateness, (verb, rest) in _REMARKS.items()
         if lateness in judged
     ]
+    if graph.job.snapshot.watched_s:
+        remarks += _glimpsed(graph, judged)
     if Lateness.UNCLEAR in judged:
         return Diagnosis(state="unknown", remarks=remarks)
     live = [rank for rank in graph.job.ranks.values() if not rank.has_ended]
     all_wait_for_input = bool(live) and all(activity.waits_for_input(graph.job, rank) for rank in live)
     idle = all_wait_for_input or (Lateness.IDLE in judged and Lateness.IN_TIME not in judged)
+    if (
+        graph.job.snapshot.watched_s
+        and not idle
+        and not all(activity.was_seen_moving(graph.job, rank) for rank in live)
+    ):
+        return Diagnosis(state="unknown", remarks=remarks)
     return Diagnosis(state="idle" if idle else "healthy", remarks=remarks)
 
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
-    job = Job(snapshot)
+    diagnosis = _judge(Job(snapshot))
+    if unknown := [str(process.pid) for process in snapshot.ranks if process.rank is None]:
+        diagnosis.remarks.append(f"Nothing tells the rank of pid {', '.join(unknown)}.")
+    return diagnosis
+
+
+def _judge(job: Job) -> Diagnosis:
     if not job.ranks:
         return Diagnosis(state="unknown", remarks=["No process here has a rank, so there is nothing to compare."])
     if any(rank.process.groups for rank in job.duplicates):

@@ -65,7 +65,7 @@ def _summarise(graph: WaitGraph, call_sets: Iterable[Calls]) -> list[OperationSu
             rank = graph.job.ranks[number]
             name, group, seq = words.true_name(rank, call), None, None
             if isinstance(call, Operation):
-                group, seq = rank.groups[call.group], call.seq
+                group, seq = rank.groups[call.group], rank.position(call)
             summary = OperationSummary(name, group.title if group else None, seq, [])
             listed = summaries.setdefault((name, group, seq), summary).ranks
             if number not in listed[-1:]:
@@ -130,6 +130,9 @@ def finish(graph: WaitGraph, draft: Draft) -> Finding:
     waiting = sorted({wait.rank.number for wait in waits} - set(draft.culprits))
     if phases := {phase.name for n in draft.culprits for phase in graph.job.ranks[n].process.phases[-1:]}:
         draft.evidence.append(f"Phase of {name_ranks(draft.culprits)}: {', '.join(sorted(phases))}.")
+    if any(wait.group and wait.group.is_uncounted for wait in waits):
+        draft.confidence = "likely" if draft.confidence == "proven" and draft.kind != "frozen" else draft.confidence
+        draft.evidence.append("No Flight Recorder could be read, so this rests on stacks and process states.")
     return Finding(
         kind=draft.kind,
         confidence=draft.confidence,

@@ -32,6 +32,15 @@ class SharedGroup:
         label = "" if group.label == "undefined" else group.label.removeprefix("mesh_")
         return label or group.name[:8] or "unregistered"
 
+    @property
+    def is_uncounted(self) -> bool:
+        return self.first_view.numbering == "stacks"
+
+    @property
+    def shows_only_waiting(self) -> bool:
+        """A device's host runs ahead, so its stack tells that it waits, and nothing of what for."""
+        return self.is_uncounted and self.first_view.on_device
+
     @cached_property
     def comparable(self) -> dict[int, Group]:
         """The views whose positions mean the same thing."""
@@ -70,6 +79,10 @@ class Rank:
 
     def frames(self, call: Operation | SetupCall) -> Frames:
         return self.process.sites.get(call.site, ())
+
+    def position(self, operation: Operation) -> int | None:
+        group = self.groups.get(operation.group)
+        return None if group and group.is_uncounted else operation.seq
 
     def site(self, call: Operation | SetupCall) -> Site:
         if call.site not in self._sites:
@@ -170,6 +183,14 @@ class Job:
         """The budget of the first of these ranks that is in a phase with one."""
         budgets = (self.budget_s(rank) for rank in ranks)
         return next((budget for budget in budgets if budget), self.snapshot.patience.stall_after_s)
+
+    def descendants(self, process: Process) -> list[Process]:
+        found = [process]
+        for parent in found:
+            found += [
+                p for p in self.snapshot.processes if p.parent_pid == parent.pid and all(p is not f for f in found)
+            ]
+        return found[1:]
 
     def source(self, frame: Frame) -> SourceLine | None:
         return self.snapshot.sources.get(frame.file, {}).get(frame.line)

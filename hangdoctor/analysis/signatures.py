@@ -149,7 +149,11 @@ class BadPair(NamedTuple):
 
 def bad_pairs(operations: Mapping[int, Operation], members: tuple[int, ...]) -> Iterator[BadPair]:
     """Sizes in an all_to_all may differ freely, so long as each pair of ranks agrees."""
-    known = {rank: op for rank, op in operations.items() if op.from_python and family(op.name) == "all_to_all"}
+    known = {
+        rank: op
+        for rank, op in operations.items()
+        if family(op.name) == "all_to_all" and (op.from_python or op.input_splits or op.output_splits)
+    }
     sent = {rank: _shares(op.inputs, op.input_splits, len(members)) for rank, op in known.items()}
     expected = {rank: _shares(op.outputs, op.output_splits, len(members)) for rank, op in known.items()}
     for source, sender in enumerate(members if known else ()):

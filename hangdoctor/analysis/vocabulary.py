@@ -53,11 +53,12 @@ def purpose(rank: Rank, call: Operation | SetupCall) -> str:
     if isinstance(call, SetupCall):
         return name
     if name == UNNAMED:
-        return "a collective from C++"
+        group = rank.groups.get(call.group)
+        return "an unrecorded operation" if group and group.is_uncounted else "a collective from C++"
     inner = _library_frames(rank.frames(call))
     from_reducer = inner and inner[0].function in ("_engine_run_backward", "backward")
     if not call.from_python and name == "all_reduce" and (from_reducer or not rank.frames(call)):
-        return DDP_GRADIENTS if from_reducer else "all_reduce from C++"
+        return DDP_GRADIENTS if from_reducer else name
     for pattern, words in _PURPOSES:
         for frame in inner:
             if found := pattern.search(f"{frame.file}:{frame.function}"):
@@ -89,7 +90,8 @@ def numbered(rank: Rank, call: Operation | SetupCall) -> str:
     if isinstance(call, SetupCall):
         return f"{words}({name_ranks(call.members)})" if call.members else words
     if call.name not in ("send", "recv"):
-        return words if call.seq is None else f"{words} (#{call.seq})" if " " in words else f"{words} #{call.seq}"
+        seq = rank.position(call)
+        return words if seq is None else f"{words} (#{seq})" if " " in words else f"{words} #{seq}"
     peer = "any rank" if call.peer is None else f"rank {call.peer}"
     return f"{words} {'to' if call.name == 'send' else 'from'} {peer}{f' with tag {call.tag}' if call.tag else ''}"
 

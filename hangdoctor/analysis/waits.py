@@ -85,6 +85,9 @@ class WaitFinder:
                 return op if rank.groups[op.group].first_view.on_device else None
         return None
 
+    def _is_known(self, number: int) -> bool:
+        return number in self._job.ranks and not self._job.ranks[number].process.history_unread
+
     def _is_queued(self, number: int, group: SharedGroup, operation: Operation) -> bool:
         """A device runs its queue in order, so an operation behind another has not started."""
         ahead = self._first_queued[number]
@@ -98,7 +101,7 @@ class WaitFinder:
         unknown = set()
         for member in group.members:
             view, theirs = group.comparable.get(member), group.collectives.get(member, {}).get(seq)
-            if member not in self._job.ranks or (view is None and member in group.views):
+            if not self._is_known(member) or (view is None and member in group.views):
                 unknown.add(member)
             elif view is None or view.issued < seq:
                 missing.add(member)
@@ -129,9 +132,7 @@ class WaitFinder:
     def _link_needs(self, waiter: Rank, operation: Operation, group: SharedGroup) -> Needs:
         peers = [operation.peer] if operation.peer is not None else group.members
         answers = {
-            peer: self._has_answered(waiter, operation, group, self._job.ranks[peer])
-            if peer in self._job.ranks
-            else None
+            peer: self._has_answered(waiter, operation, group, self._job.ranks[peer]) if self._is_known(peer) else None
             for peer in peers
             if peer != waiter.number
         }
@@ -160,13 +161,13 @@ class WaitFinder:
     def _setup_needs(self, call: SetupCall) -> Needs:
         members = range(call.world_size or 0) if call.name == "init_process_group" else call.members or ()
         missing, inside = set(), set()
-        for member in self._job.ranks.keys() & members:
+        for member in filter(self._is_known, members):
             theirs = matching_call(self._job.ranks[member], call)
             if theirs is None:
                 missing.add(member)
             elif theirs.state != "finished":
                 inside.add(member)
-        unknown = set(members) - self._job.ranks.keys() if members else {-1}
+        unknown = {member for member in members if not self._is_known(member)} if members else {-1}
         return Needs(frozenset(missing), frozenset(unknown), frozenset(inside))
 
     def _failed_at_the_end(self, rank: Rank, operations: list[Operation]) -> Operation | None:
@@ -184,7 +185,7 @@ class WaitFinder:
 
     def _unseen_waits(self, rank: Rank, operations: list[Operation]) -> Iterator[Operation]:
         """Where a stream or C++ waits: the oldest unfinished operation, and the oldest that lacks a rank."""
-        in_torch, found_unfinished = activity.is_in_torch(rank), False
+        in_torch, found_unfinished = activity.is_in_torch(self._job, rank), False
         for op in operations:
             group = rank.groups[op.group]
             if op.state not in ("issued", "unknown") or not op.awaited or group.views[rank.number].closed_ns:

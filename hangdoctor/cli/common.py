@@ -5,12 +5,21 @@ from pathlib import Path
 
 import click
 
+from hangdoctor.coordinator.settings import DEFAULT_OUT
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.snapshot import Snapshot
 from hangdoctor.reports.text import printable
 
 FAULT_FOUND = 3
 
+out_option = click.option(
+    "--out",
+    metavar="DIR",
+    default=DEFAULT_OUT,
+    envvar="HANGDOCTOR_OUT",
+    show_default=True,
+    help="The folder for the bundle.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the diagnosis as one JSON object.")
 
 

@@ -12,8 +12,7 @@ from pathlib import Path
 import click
 
 from hangdoctor import demos
-from hangdoctor.cli.common import Failure, require_linux, show
-from hangdoctor.coordinator.settings import DEFAULT_OUT
+from hangdoctor.cli.common import Failure, out_option, require_linux, show
 
 _FOLDER = Path(demos.__file__).parent
 _NAMES = sorted(path.stem.replace("_", "-") for path in _FOLDER.glob("[a-z]*.py"))
@@ -61,7 +60,7 @@ def _run_job(script: Path, out: Path, log: Path) -> None:
 
 @click.command()
 @click.argument("name", type=click.Choice(_NAMES), default="swallowed-error")
-@click.option("--out", metavar="DIR", default=DEFAULT_OUT, show_default=True, help="The folder for the bundle.")
+@out_option
 def demo(name: str, out: str) -> None:
     """Start a small gloo job that hangs, diagnose it and clean up. Needs torch, and no GPU."""
     require_linux("demo")

@@ -4,11 +4,13 @@ import click
 
 from hangdoctor import __version__
 from hangdoctor.cli.analyze import analyze
+from hangdoctor.cli.attach import attach
+from hangdoctor.cli.check import check
 from hangdoctor.cli.demo import demo
 from hangdoctor.cli.run import run
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, commands=[run, analyze, demo])
+@click.group(context_settings={"help_option_names": ["-h", "--help"]}, commands=[attach, run, analyze, demo, check])
 @click.version_option(__version__, prog_name="hangdoctor")
 def main() -> None:
     """Find the rank, operation and line at which a distributed PyTorch job hung."""

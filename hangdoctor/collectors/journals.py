@@ -65,7 +65,7 @@ def read_journal(
     process = read_process(file, now_ns, newest, hindsight)
     process.command, process.environment = observed.command, observed.environment
     process.ending = _fuller_ending(process.ending, observed.ending)
-    for error in process.exceptions:
+    for error in (*process.exceptions, *process.handled):
         error.message = mask_text(error.message)
     for note in process.notes:
         note.facts = {name: mask_text(fact) if isinstance(fact, str) else fact for name, fact in note.facts.items()}

@@ -2,15 +2,17 @@
 
 import contextlib
 import os
+import re
 import signal
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from hangdoctor.collectors import secrets
+from hangdoctor.collectors import cgroups, secrets
 from hangdoctor.model.snapshot import Ending
 
+_PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
@@ -23,6 +25,23 @@ class Stat(NamedTuple):
     threads: int
     start_ticks: int
     wait_status: int
+    own_cpu_s: float
+    major_faults: int
+    flags: int
+
+    @property
+    def forked(self) -> bool:
+        """It has run no other program since it was forked."""
+        return bool(self.flags & _PF_FORKNOEXEC)
+
+    @property
+    def is_kernel(self) -> bool:
+        return bool(self.flags & _PF_KTHREAD)
+
+    @property
+    def started_s(self) -> float:
+        """Since boot."""
+        return self.start_ticks / _TICKS_PER_S
 
     @property
     def has_ended(self) -> bool:
@@ -42,7 +61,18 @@ def read_stat(pid: int, tid: int | None = None) -> Stat | None:
         return None
     cpu_s = sum(map(int, fields[11:15])) / _TICKS_PER_S
     status = int(fields[49]) if len(fields) > 49 else 0
-    return Stat(start.partition("(")[2], fields[0], int(fields[1]), cpu_s, int(fields[17]), int(fields[19]), status)
+    return Stat(
+        start.partition("(")[2],
+        fields[0],
+        int(fields[1]),
+        cpu_s,
+        int(fields[17]),
+        int(fields[19]),
+        status,
+        sum(map(int, fields[11:13])) / _TICKS_PER_S,
+        int(fields[9]),
+        int(fields[6]),
+    )
 
 
 def ending_from_status(wait_status: int, at_ns: int) -> Ending:
@@ -56,23 +86,27 @@ def ending_from_status(wait_status: int, at_ns: int) -> Ending:
 def stopped_by(pid: int, stat: Stat) -> str | None:
     if stat.state in "Tt":
         return "a signal" if stat.state == "T" else "a debugger"
-    with contextlib.suppress(OSError):
-        mounts = {mount.mountpoint: mount for mount in psutil.disk_partitions(all=True)}
-        for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            for point, mount in mounts.items():
-                if not controller and mount.fstype == "cgroup2" and _says(f"{point}{group}/cgroup.events", "frozen 1"):
-                    return "the cgroup freezer"
-                if controller == "freezer" == Path(point).name and _says(f"{point}{group}/freezer.state", "FROZEN"):
-                    return "the cgroup freezer"
-    return None
+    return "the cgroup freezer" if cgroups.is_frozen(pid) else None
 
 
-def _says(path: str, line: str) -> bool:
+def thread_ids(pid: int) -> list[int]:
     try:
-        return line in Path(path).read_text().splitlines()
+        return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
     except OSError:
-        return False
+        return []
+
+
+def id_inside(pid: int, tid: int) -> int:
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"^NSpid:.*\b(\d+)$", Path(f"/proc/{pid}/task/{tid}/status").read_bytes(), re.M):
+            return int(found[1])
+    return tid
+
+
+def host_thread_ids(pid: int) -> dict[int, int]:
+    """Each thread's id here, by the one that it has in its own pid namespace."""
+    is_contained = id_inside(pid, pid) != pid
+    return {id_inside(pid, tid) if is_contained else tid: tid for tid in thread_ids(pid)}
 
 
 class ProcessTree:

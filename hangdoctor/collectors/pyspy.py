@@ -1,23 +1,35 @@
 """Python stacks from outside the process, through py-spy. The process is never paused."""
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+from typing import NamedTuple
 
 import msgspec
 
+from hangdoctor.collectors import permissions, procfs
 from hangdoctor.collectors.deadline import Unavailable
 from hangdoctor.model.code import Frame, Stack
 
-_ATTEMPTS = 2  # without a pause, a running thread can tear the read
+_ATTEMPTS = 3  # without a pause, a running thread can tear the read
+
+
+class Local(msgspec.Struct):
+    name: str
+    addr: int
+    arg: bool
+    repr: str | None = None
 
 
 class _Frame(msgspec.Struct):
     name: str
     filename: str
     line: int
+    module: str | None = None
+    locals: list[Local] | None = None
 
 
 class _Thread(msgspec.Struct):
@@ -28,37 +40,72 @@ class _Thread(msgspec.Struct):
     owns_gil: bool = False
 
 
-def _program() -> str:
+class StackWithLocals(NamedTuple):
+    stack: Stack
+    locals: list[dict[str, Local]]
+    """One for each frame. They are the job's data, and stay out of the snapshot."""
+
+
+def program() -> str:
     folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ.get("PATH", "")]
     if found := shutil.which("py-spy", path=os.pathsep.join(folders)):
         return found
     raise Unavailable("py-spy is not installed")
 
 
-def read_stacks(pid: int, seconds: float) -> list[Stack]:
-    command = [_program(), "dump", "--nonblocking", "--json", "--pid", str(pid)]
+def failure(tool: str, output: bytes) -> Unavailable:
+    complaint = output.decode(errors="replace").strip()
+    if "permission denied" in complaint.lower() or "not permitted" in complaint.lower():
+        return permissions.denied()
+    return Unavailable(f"{tool} failed: {complaint.partition(chr(10))[0][:200]}")
+
+
+def _dump(pid: int, seconds: float, *flags: str) -> list[StackWithLocals]:
+    command = [program(), "dump", "--nonblocking", "--json", *flags, "--pid", str(pid)]
     for _ in range(_ATTEMPTS):
         try:
             done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=seconds)
         except subprocess.TimeoutExpired:
             raise Unavailable(f"py-spy took more than {seconds:g} s") from None
         if done.returncode == 0:
-            return [_stack(thread, pid) for thread in msgspec.json.decode(done.stdout, type=list[_Thread])]
-    complaint = (done.stderr + done.stdout).decode(errors="replace").strip()
-    if "permission denied" in complaint.lower() or "not permitted" in complaint.lower():
-        raise Unavailable("ptrace is not allowed; in a container, add the SYS_PTRACE capability")
-    raise Unavailable(f"py-spy failed: {complaint.partition(chr(10))[0][:200]}")
+            tids = procfs.host_thread_ids(pid)
+            return [_stack(thread, pid, tids) for thread in msgspec.json.decode(done.stdout, type=list[_Thread])]
+    raise failure("py-spy", done.stderr + done.stdout)
 
 
-def _stack(thread: _Thread, pid: int) -> Stack:
-    name = thread.thread_name or ""
-    return Stack(
+def read_stacks(pid: int, seconds: float) -> list[Stack]:
+    return [stack for stack, _ in _dump(pid, seconds)]
+
+
+def read_stacks_with_locals(pid: int, seconds: float) -> list[StackWithLocals]:
+    return _dump(pid, seconds, "--locals")
+
+
+def _stack(thread: _Thread, pid: int, tids: dict[int, int]) -> StackWithLocals:
+    name, tid = thread.thread_name or "", tids.get(thread.os_thread_id or 0, thread.os_thread_id)
+    is_main = tid == pid or (name == "MainThread" and tid not in tids.values())
+    stack = Stack(
         thread.thread_id,
         # Every other source has plain function names, where py-spy has `Class.method`.
         tuple(Frame(frame.filename, frame.line, frame.name.rpartition(".")[2]) for frame in thread.frames),
         name,
-        thread.os_thread_id,
-        is_main=thread.os_thread_id == pid or name == "MainThread",
+        pid if is_main else tid,
+        is_main=is_main,
         holds_gil=thread.owns_gil,
         source="py-spy",
     )
+    return StackWithLocals(stack, [{local.name: local for local in frame.locals or ()} for frame in thread.frames])
+
+
+def native_frames(output: bytes) -> dict[int, list[str]]:
+    """From `py-spy dump --native`: by thread, the frames above the innermost one in Python."""
+    try:
+        threads = msgspec.json.decode(output, type=list[_Thread])
+    except msgspec.DecodeError:
+        raise failure("py-spy", output) from None
+    return {
+        thread.os_thread_id or 0: [
+            f"{frame.name} from /{frame.module}" for frame in itertools.takewhile(lambda f: f.module, thread.frames)
+        ]
+        for thread in threads
+    }

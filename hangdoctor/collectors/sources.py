@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from hangdoctor.collectors.secrets import mask_code
+from hangdoctor.collectors.symbols import as_seen_by
 from hangdoctor.model.code import Frame, SourceLine
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.snapshot import Process
@@ -21,7 +22,7 @@ _RECENT_SITES = 256
 
 def _frames_of(process: Process) -> Iterator[Frame]:
     for stack in process.stacks:
-        yield from stack.frames
+        yield from (*stack.frames, *stack.earlier)
     for error in process.exceptions:
         yield from error.frames
     recent = dict.fromkeys(call.site for call in reversed(process.calls))
@@ -57,17 +58,20 @@ def _parse(path: str, modified_ns: int) -> tuple[list[str], list[tuple[range, st
 
 def read_sources(processes: Iterable[Process]) -> dict[str, dict[int, SourceLine]]:
     wanted = defaultdict(set)
+    seen_by: dict[str, int] = {}
     for process in processes:
         for frame in _frames_of(process):
             if is_own_code(frame):
                 wanted[frame.file].add(frame.line)
+                seen_by.setdefault(frame.file, 0 if process.ending else process.pid)
     sources = {}
     for path, numbers in wanted.items():
         try:
-            found = os.stat(path)
+            here = str(as_seen_by(seen_by[path], path))
+            found = os.stat(here)
             if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_FILE_BYTES:
                 continue
-            lines, branches = _parse(path, found.st_mtime_ns)
+            lines, branches = _parse(here, found.st_mtime_ns)
         except (OSError, SyntaxError, ValueError):
             continue
         sources[path] = {

@@ -1,13 +1,13 @@
 """Takes snapshots of a live job, from a glance that touches nothing to everything that a bundle holds."""
 
+import time
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 from hangdoctor.collectors import agent_stacks, pyspy
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.host import read_host
-from hangdoctor.collectors.sources import read_sources
+from hangdoctor.coordinator import close_look
 from hangdoctor.coordinator.tracked import TrackedProcess
 from hangdoctor.model.code import Stack
 from hangdoctor.model.snapshot import Gap, Patience, Process, Role, Snapshot
@@ -17,7 +17,7 @@ Members = Mapping[TrackedProcess, Role]
 _GLANCE_OPERATIONS = 64
 _ASK_S = 3.0
 _STACKS_S = 1.0
-_SOURCES_S = 1.0
+_CONDITIONS_S = 0.25
 _MAX_CHILD_STACKS = 16
 
 
@@ -48,28 +48,24 @@ class Evidence:
         self._answers = {tracked: answer for tracked, answer in answers.items() if isinstance(answer, bool)}
 
     def with_stacks(self) -> Snapshot:
-        return self._add_sources(self.glance())
+        return close_look.add_sources(self.glance())
 
     def whole(self) -> Snapshot:
         snapshot = self._snapshot(None, everyone=True)
+        close_look.add_children(snapshot)
+        conditions, until = close_look.ConditionWatch(snapshot.processes), time.monotonic() + _CONDITIONS_S
         self._add_stacks(snapshot)
+        if not all(rank.ending for rank in snapshot.ranks):
+            time.sleep(max(0, until - time.monotonic()))
+            conditions.finish(snapshot)
         snapshot.gaps += [gap for tracked in self._members for gap in tracked.gaps()]
-        snapshot.host, snapshot.name = read_host(), _job_name(snapshot)
-        return self._add_sources(snapshot)
-
-    @staticmethod
-    def _add_sources(snapshot: Snapshot) -> Snapshot:
-        sources = gather({0: partial(read_sources, snapshot.processes)}, _SOURCES_S)[0]
-        if isinstance(sources, Unavailable):
-            snapshot.gaps.append(Gap("source lines", str(sources)))
-        else:
-            snapshot.sources = sources
-        return snapshot
+        snapshot.host, snapshot.name = read_host(), close_look.job_name(snapshot)
+        return close_look.add_sources(snapshot)
 
     def _add_stacks(self, snapshot: Snapshot) -> None:
-        live = [process for process in snapshot.processes if not process.ending and process.role != "launcher"]
-        wanted = live[: len(snapshot.ranks) + _MAX_CHILD_STACKS]
         tracked = {member.pid: member for member in self._members}
+        live = [p for p in snapshot.processes if not p.ending and p.role != "launcher" and p.pid in tracked]
+        wanted = live[: len(snapshot.ranks) + _MAX_CHILD_STACKS]
         tasks = {p.pid: partial(_best_stacks, tracked[p.pid], p, snapshot.gaps) for p in wanted}
         found = gather(tasks, 3 * _STACKS_S)
         for process in wanted:
@@ -83,18 +79,10 @@ class Evidence:
 def _best_stacks(tracked: TrackedProcess, process: Process, gaps: list[Gap]) -> list[Stack]:
     try:
         if stacks := agent_stacks.without_responder(pyspy.read_stacks(process.pid, _STACKS_S)):
-            return stacks
+            return tracked.trace(stacks)
         raise Unavailable("no thread is running Python")
     except Unavailable as error:
         if not process.stacks and not process.gil_held:
             raise
         gaps.append(Gap("py-spy's stacks", f"{error}; faulthandler's are shown", process.pid))
     return process.stacks or agent_stacks.read_by_signal(tracked.file, tracked.identity.main_thread, _STACKS_S / 2)
-
-
-def _job_name(snapshot: Snapshot) -> str:
-    for process in snapshot.processes:
-        for before, argument in zip(process.command, process.command[1:], strict=False):
-            if argument.endswith(".py") or before == "-m":
-                return Path(argument).name.removesuffix(".py")
-    return "job"

@@ -7,6 +7,7 @@ import msgspec
 
 from hangdoctor.analysis.diagnose import diagnose, excused_pids
 from hangdoctor.collectors import procfs
+from hangdoctor.coordinator import close_look
 from hangdoctor.coordinator.evidence import Evidence, Members
 from hangdoctor.coordinator.incident import Incident, Recovery, holds_up_job
 from hangdoctor.coordinator.patience import WaitHistory
@@ -19,6 +20,7 @@ _NS = 1_000_000_000
 _FIRST_LOOK_S = 1.0  # into a wait; enough for a mismatch, and too short for anything else
 _CLOSE_WATCH_S = 0.4
 _ROUTINE_S = 5.0
+_NATIVE_S = 1.5
 _SUSPICIOUS_SHARE = 0.5  # of the threshold, from which on stacks are asked for
 
 
@@ -142,6 +144,11 @@ class JobWatch:
         if not self._is_news(incident.diagnosis):
             self._refuted_ns = time.time_ns()
             return
+        culprits = {number for finding in findings for number in finding.culprits}
+        # Only a native stack shows what holds a GIL, and it costs a pause, so it waits for the verdict.
+        if holder := next((rank for rank in snapshot.ranks if rank.rank in culprits and rank.gil_held), None):
+            close_look.try_native_stacks(snapshot, holder, has_python=True, seconds=_NATIVE_S)
+            incident = Incident(snapshot, diagnose(snapshot))
         self._wrong_result_reported |= not all(map(holds_up_job, findings))
         self._open_incident = incident if any(map(holds_up_job, findings)) else None
         yield incident

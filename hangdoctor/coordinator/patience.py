@@ -1,10 +1,12 @@
 """The default stall threshold, learnt from the waits that the job has come through."""
 
 from collections import deque
+from itertools import pairwise
 
-from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S, SHORTEST_DEFAULT_STALL_S
+from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S, SHORTEST_DEFAULT_STALL_S, Process
 
 _MARGIN = 4
+_ATTACH_MARGIN = 2
 _REMEMBERED = 256
 _TOO_SHORT_TO_MATTER_S = SHORTEST_DEFAULT_STALL_S / _MARGIN
 
@@ -26,3 +28,18 @@ class WaitHistory:
     def stall_after_s(self) -> float:
         longest_s = max(self._waits_s, default=0.0)
         return min(max(SHORTEST_DEFAULT_STALL_S, _MARGIN * longest_s), LONGEST_DEFAULT_STALL_S)
+
+
+def patience_from_history(ranks: list[Process], watched_s: float) -> float:
+    """For `attach`: twice the longest that a call, which a rank is in now, has taken to get past before."""
+    longest_s = 0.0
+    for rank in ranks:
+        stuck_at = {op.site for op in rank.operations if op.state in ("blocked", "issued") and op.site}
+        for site in stuck_at:
+            passed = [
+                ((op.finished_ns or following.entered_ns) - op.entered_ns) / 1e9
+                for op, following in pairwise(rank.operations)
+                if op.site == site and op.state == "finished"
+            ]
+            longest_s = max([longest_s, *passed[1:]])  # the first time round includes start-up
+    return max(watched_s, min(_ATTACH_MARGIN * longest_s, LONGEST_DEFAULT_STALL_S))

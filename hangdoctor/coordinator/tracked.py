@@ -8,10 +8,13 @@ from hangdoctor.collectors import agent_stacks, procfs
 from hangdoctor.collectors.deadline import Unavailable, gather, wait_until
 from hangdoctor.collectors.exits import ExitWatch
 from hangdoctor.collectors.journals import Observed, read_journal, save_observed
+from hangdoctor.collectors.oom import OomWatch
 from hangdoctor.collectors.recorder_symbols import TorchNotLoaded, find_recorders
+from hangdoctor.collectors.stack_trail import StackTrail
 from hangdoctor.journal import control, layout, records
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.reader import read_identity, read_phases
+from hangdoctor.model.code import Stack
 from hangdoctor.model.snapshot import Gap, Phase, Process
 
 _GIL_HELD_AFTER_S = 1.0
@@ -42,6 +45,8 @@ class TrackedProcess:
         self._counters: list[int] = []
         self._counters_moved_ns = 0
         self._dumped_for: int | None = None
+        self._oom: OomWatch | None = None
+        self._trail = StackTrail()
         self._refresh(first=True)
 
     @property
@@ -63,8 +68,12 @@ class TrackedProcess:
         ending = self.exit.ending()  # before the journal, which is then final
         changed = self._refresh(first=False)
         if ending:
+            if self._oom and ending.status is None and ending.signal in ("SIGKILL", None):
+                ending.out_of_memory = self._oom.recent_kill()
             self.observed.ending = ending
             save_observed(self.file, self.observed)
+        elif self._oom:
+            self._oom.poll()
         return changed or ending is not None
 
     def _refresh(self, first: bool) -> bool:
@@ -83,13 +92,14 @@ class TrackedProcess:
             self.phases = read_phases(self.file)
         counters = ("tap_events", "mirror_events", "posted_setup", "advanced_ns")
         if first or any(getattr(header, name) != getattr(before, name) for name in counters):
-            self.moved_ns = time.time_ns()
+            self.moved_ns, self._trail = time.time_ns(), StackTrail()
             self._read_waits()
         return self.identity != previous
 
     def _welcome(self) -> None:
         control.introduce(self.file)
         self.exit.follow_closely()
+        self._oom = OomWatch(self.pid)
         # Reading these takes a lock of the process, which a hung driver may hold.
         launch = gather({0: lambda: procfs.read_launch(self.pid)}, 1)[0]
         if not isinstance(launch, Unavailable):
@@ -136,12 +146,12 @@ class TrackedProcess:
         still_s = (now_ns - self.last_moved_ns) / 1e9
         wants_dump = dump_after_s is not None and self.is_blind and still_s >= dump_after_s
         wants_dump = wants_dump and self._dumped_for != self.last_moved_ns
-        if self._unanswered is None or self.file.header().answered == self._unanswered[0]:
+        if self._unanswered is None or self.file.header().answered >= self._unanswered[0]:
             allowed_s = _DUMP_TAKES_S if wants_dump else _GIL_HELD_AFTER_S
             self._unanswered = control.ask(self.file, wants_dump), time.monotonic() + allowed_s
             self._dumped_for = self.last_moved_ns if wants_dump else self._dumped_for
         question, deadline = self._unanswered
-        if not wait_until(lambda: self.file.header().answered == question, deadline - time.monotonic()):
+        if not wait_until(lambda: self.file.header().answered >= question, deadline - time.monotonic()):
             return False
         counters = [slot.group.issued for slot in records.read_groups(self.file, self.file.header()).values()]
         if self.is_blind and counters != self._counters:
@@ -162,8 +172,12 @@ class TrackedProcess:
             answered is False and not process.stopped_by and not process.leaving_ns and not process.ending
         )
         if answered:
-            process.stacks = agent_stacks.read_answer(self.file, self.identity.main_thread)
+            process.stacks = self.trace(agent_stacks.read_answer(self.file, self.identity.main_thread))
         return process
+
+    def trace(self, stacks: list[Stack]) -> list[Stack]:
+        """Adds where each thread was at the earlier looks since the process last moved."""
+        return self._trail.extend(stacks)
 
     def gaps(self) -> list[Gap]:
         gaps = [Gap("part of the history", problem, self.pid) for problem in self.identity.problems]

@@ -45,6 +45,7 @@ class Header(NamedTuple):
     posted_setup: int
     posted_phases: int
     posted_notes: int
+    posted_handled: int
 
 
 class JournalFile:

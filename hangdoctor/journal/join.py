@@ -20,7 +20,7 @@ def _is_irregular(operation: Operation) -> bool:
     return operation.name in irregular or bool(operation.batch)
 
 
-def _fold_batches(entries: list[Operation]) -> list[Operation]:
+def fold_batches(entries: list[Operation]) -> list[Operation]:
     """A closing entry carries the state of the entries that share its numbers."""
     ends = {(end.group, end.seq, end.batch): end for end in entries if end.name == _BATCH_END}
     members = [entry for entry in entries if entry.name != _BATCH_END]
@@ -113,7 +113,7 @@ def join(
 ) -> list[Operation]:
     """`recorded` has the recorder's last position in each group; `unreliable` the groups in which
     the backend's counter cannot stand in for it. Updates the groups' positions."""
-    entries = _fold_batches(entries)
+    entries = fold_batches(entries)
     joined, alone = _match(tapped, entries)
     calls_of, taken, newest_entry = defaultdict(list), defaultdict(set), {}
     for entry in entries:

@@ -19,7 +19,7 @@ COORDINATOR_LOCK = "coordinator.lock"
 _ROOMY_SHM_BYTES = 256 << 20
 
 
-def _base() -> str:
+def base() -> str:
     if chosen := os.environ.get(ROOT_VARIABLE):
         return os.path.abspath(chosen)
     try:
@@ -44,7 +44,7 @@ def make_private_folder(path: str) -> str:
 
 
 def make_job_folder(name: str) -> str:
-    root = make_private_folder(os.path.join(_base(), f"hangdoctor-{os.geteuid()}"))
+    root = make_private_folder(os.path.join(base(), f"hangdoctor-{os.geteuid()}"))
     return make_private_folder(os.path.join(root, name))
 
 

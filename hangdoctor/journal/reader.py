@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from hangdoctor.journal import layout, records
 from hangdoctor.journal.file import JournalFile
@@ -44,6 +44,7 @@ class _ErrorPost(Struct):
     thread_name: str
     at_ns: int
     frames: Frames
+    count: int
 
 
 class _SetupPost(Struct):
@@ -83,6 +84,10 @@ def read_phases(file: JournalFile) -> list[Phase]:
     return posts[max(posts)] if posts else []
 
 
+def _read_errors(file: JournalFile, board: int) -> list[RaisedError]:
+    return [RaisedError(serial, **structs.asdict(post)) for serial, post in file.posts(board, _ErrorPost).items()]
+
+
 def _read_setup_calls(file: JournalFile) -> list[SetupCall]:
     calls = {}
     for post in file.posts(layout.BOARD_SETUP, _SetupPost).values():
@@ -101,17 +106,14 @@ def read_process(
     process.started_ns, process.leaving_ns = identity.started_ns, identity.leaving_ns
     process.heartbeat_ns, process.target = header.heartbeat_ns, identity.target
     process.versions = {"python": identity.python} | ({"torch": identity.torch} if identity.torch else {})
-    process.exceptions = [
-        RaisedError(serial, post.fate, post.type, post.message, post.at_ns, post.thread_name, post.frames)
-        for serial, post in file.posts(layout.BOARD_EXCEPTIONS, _ErrorPost).items()
-    ]
+    process.exceptions = _read_errors(file, layout.BOARD_EXCEPTIONS)
     if header.exit_ns:
         process.ending = Ending(header.exit_ns, header.exit_status)
     if header.progress_ns:
         pending = header.pending if header.pending >= 0 else None
         process.progress = Progress(header.done, header.progress_ns, header.advanced_ns, pending)
     if header.grown:
-        process.phases = read_phases(file)
+        process.phases, process.handled = read_phases(file), _read_errors(file, layout.BOARD_HANDLED)
         process.notes = list(file.posts(layout.BOARD_NOTES, Note, newest).values())
         process.setup_calls = _read_setup_calls(file)
         _read_history(file, process, newest, hindsight or Hindsight())

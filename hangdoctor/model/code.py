@@ -21,6 +21,14 @@ class Stack(Struct, omit_defaults=True):
     is_main: bool = False
     holds_gil: bool = False
     source: str = ""
+    earlier: Frames = ()
+    """Its innermost frame at each earlier look."""
+    locals: dict[str, str] = {}
+    """By `function.name`, and only where the user asked for them."""
+
+    @property
+    def has_moved(self) -> bool:
+        return len({*self.earlier, *self.frames[:1]}) > 1
 
 
 class SourceLine(Struct, omit_defaults=True):
@@ -32,9 +40,11 @@ class SourceLine(Struct, omit_defaults=True):
 class RaisedError(Struct, omit_defaults=True):
     serial: int
     fate: str
-    """`uncaught`, `ended a thread`, or `in flight` when a handler entered a collective."""
+    """`uncaught`, `ended a thread`, `handled`, or `in flight` when a handler entered a collective."""
     type: str
     message: str
     at_ns: int
     thread_name: str = ""
     frames: Frames = ()
+    count: int = 1
+    """How often that handler had caught that type by then."""

@@ -75,7 +75,8 @@ class Group(Struct, omit_defaults=True):
     """The position of the last collective that the rank entered."""
     exact: bool = True
     """False if positions cannot be compared with those of other ranks."""
-    numbering: Literal["either", "recorder", "backend"] = "either"
+    numbering: Literal["either", "recorder", "backend", "stacks"] = "either"
+    """With `stacks` nothing was counted: a member is at 1 if it is blocked in the group, else at 0."""
     created_ns: int = 0
     closed_ns: int = 0
     digest_stride: int = 0

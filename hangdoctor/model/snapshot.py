@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from hangdoctor.model.code import Frames, RaisedError, SourceLine, Stack
+from hangdoctor.model.conditions import Pressure, Thread
 from hangdoctor.model.operations import Group, Link, Operation, SetupCall
 
 Role = Literal["rank", "launcher", "loader worker", "helper"]
@@ -16,6 +17,8 @@ class Ending(Struct, omit_defaults=True):
     at_ns: int
     status: int | None = None
     signal: str | None = None
+    out_of_memory: str = ""
+    """Where the kernel counted an out-of-memory kill at that moment."""
 
 
 class Phase(Struct, omit_defaults=True):
@@ -59,6 +62,10 @@ class Process(Struct, omit_defaults=True):
     ending: Ending | None = None
     stopped_by: str | None = None
     gil_held: bool = False
+    communicated_ns: int = 0
+    """When it was last seen getting on with operations that its history lacks."""
+    history_unread: bool = False
+    """Nothing is known of what it issued."""
     groups: list[Group] = []
     operations: list[Operation] = []
     """In the order issued. The oldest may have been overwritten."""
@@ -67,10 +74,14 @@ class Process(Struct, omit_defaults=True):
     setup_calls: list[SetupCall] = []
     sites: dict[int, Frames] = {}
     exceptions: list[RaisedError] = []
+    handled: list[RaisedError] = []
     phases: list[Phase] = []
     notes: list[Note] = []
     progress: Progress | None = None
     stacks: list[Stack] = []
+    threads: list[Thread] = []
+    pressure: Pressure = field(default_factory=Pressure)
+    forked: bool = False
     command: list[str] = []
     environment: dict[str, str] = {}
     versions: dict[str, str] = {}
@@ -80,6 +91,11 @@ class Process(Struct, omit_defaults=True):
         """Operations and set-up calls together, in the order entered."""
         calls: list[Operation | SetupCall] = [*self.operations, *self.setup_calls]
         return sorted(calls, key=lambda call: call.entered_ns)
+
+    def thread_of(self, stack: Stack | None) -> Thread | None:
+        """With no stack, the main thread."""
+        tid = self.pid if stack is None or stack.is_main else stack.tid
+        return next((thread for thread in self.threads if thread.tid == tid), None)
 
 
 class Gap(Struct, frozen=True):
@@ -112,6 +128,8 @@ class Snapshot(Struct, omit_defaults=True):
     interrupted_ns: int = 0
     """When the job as a whole was told to stop."""
     post_mortem: bool = False
+    watched_s: float = 0.0
+    """How long `attach` watched the job; 0 if it was watched from its start."""
     sources: dict[str, dict[int, SourceLine]] = {}
     host: dict[str, str] = {}
     gaps: list[Gap] = []

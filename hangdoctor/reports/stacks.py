@@ -1,6 +1,6 @@
 """Merges the stacks that several ranks share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from hangdoctor.model.code import Frames
@@ -9,12 +9,15 @@ from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Process, Snapshot
 
 _BRIEF_FRAMES = 5
+_BRIEF_NATIVE_FRAMES = 8
+_STATES = {"R": "running", "S": "asleep", "D": "in uninterruptible sleep", "T": "stopped", "t": "stopped"}
 
 
 class MergedStack(NamedTuple):
     title: str
     frames: Frames
     is_culprit: bool
+    native: tuple[str, ...] = ()
 
 
 def _brief(frames: Frames) -> Frames:
@@ -27,27 +30,44 @@ def _brief(frames: Frames) -> Frames:
 
 
 def _owner(process: Process, snapshot: Snapshot) -> str:
+    if process.role == "rank":
+        return f"pid {process.pid}"
     parent = next((rank for rank in snapshot.ranks if rank.pid == process.parent_pid), None)
     return f"{process.role} {process.pid}" + (f" of rank {parent.rank}" if parent else "")
 
 
+def _threads(process: Process, guilty: bool, full: bool) -> Iterator[tuple[str, Frames, tuple[str, ...]]]:
+    """Each with its name, its Python frames and its native ones."""
+    for stack in process.stacks:
+        if full or stack.is_main or (guilty and any(map(is_own_code, stack.frames))):
+            thread = process.thread_of(stack)
+            native = thread.native_frames if thread and full else ()
+            name = "" if stack.is_main else stack.name or str(stack.tid or stack.thread)
+            yield name, stack.frames if full else _brief(stack.frames), native
+    for thread in () if process.stacks else process.threads:
+        if thread.tid == process.pid or (full and thread.native_frames):
+            state = _STATES.get(thread.state, thread.state)
+            seen = thread.native_frames or (
+                f"{state} in {thread.kernel_function}" if thread.kernel_function else state,
+            )
+            yield "" if thread.tid == process.pid else thread.name, (), seen[: None if full else _BRIEF_NATIVE_FRAMES]
+
+
 def merge_stacks(snapshot: Snapshot, culprits: Collection[int], full: bool) -> list[MergedStack]:
     """Culprits first. In brief, only the ranks' main threads and a culprit's threads in its own code."""
-    shared: dict[tuple[bool, str, Frames], list[int]] = {}
+    shared: dict[tuple[bool, str, Frames, tuple[str, ...]], list[int]] = {}
     others = []
     for process in snapshot.processes:
         guilty = process.role == "rank" and process.rank in culprits
-        for stack in process.stacks:
-            if not (full or stack.is_main or (guilty and any(map(is_own_code, stack.frames)))):
-                continue
-            thread = "" if stack.is_main else f', thread "{stack.name or stack.tid or stack.thread}"'
-            frames = stack.frames if full else _brief(stack.frames)
+        for name, frames, native in _threads(process, guilty, full):
+            thread = f', thread "{name}"' if name else ""
             if process.role == "rank" and process.rank is not None:
-                shared.setdefault((not guilty, thread, frames), []).append(process.rank)
-            elif full:
-                others.append(MergedStack(_owner(process, snapshot) + thread, frames, False))
+                shared.setdefault((not guilty, thread, frames, native), []).append(process.rank)
+            elif full or process.role == "rank":
+                others.append(MergedStack(_owner(process, snapshot) + thread, frames, False, native))
     ordered = sorted(shared.items(), key=lambda item: (item[0][0], bool(item[0][1]), min(item[1])))
     merged = [
-        MergedStack(name_ranks(ranks) + thread, frames, not innocent) for (innocent, thread, frames), ranks in ordered
+        MergedStack(name_ranks(ranks) + thread, frames, not innocent, native)
+        for (innocent, thread, frames, native), ranks in ordered
     ]
     return merged + others

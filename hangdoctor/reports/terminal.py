@@ -77,6 +77,7 @@ def _stacks(snapshot: Snapshot, diagnosis: Diagnosis, full: bool) -> Iterator[Ro
             _text("" if index else "Stacks", "bold"),
             _text(stack.title, "bold red" if stack.is_culprit else "bold"),
         )
+        yield from ((_text(""), _text(f"  {frame}")) for frame in stack.native)
         for frame in stack.frames:
             file = frame.file if full else frame.file.rpartition("/")[2]
             source = snapshot.sources.get(frame.file, {}).get(frame.line)
@@ -96,7 +97,7 @@ def _gaps(snapshot: Snapshot) -> Iterator[str]:
 def _parts(diagnosis: Diagnosis, snapshot: Snapshot, bundle: Path | None, full: bool) -> Iterator[RenderableType]:
     if not diagnosis.findings:
         yield _text(f"{diagnosis.state.upper()}: {_CALM.get(diagnosis.state, '')}", "bold")
-    closing = list(_labelled("Note", diagnosis.remarks))
+    closing: list[Row] = []
     for index, finding in enumerate(diagnosis.findings):
         if index:
             yield from _grid(closing)
@@ -104,6 +105,7 @@ def _parts(diagnosis: Diagnosis, snapshot: Snapshot, bundle: Path | None, full: 
         yield _verdict(finding, None if index else diagnosis.state)
         yield from _grid(_standings(finding, full))
         closing = [*_labelled("Why", finding.evidence), *_labelled("Next", finding.advice)]
+    closing += _labelled("Note", diagnosis.remarks)
     closing += _stacks(snapshot, diagnosis, full)
     closing += _labelled("Missing", list(_gaps(snapshot))[: None if full else _MAX_ROWS])
     closing += _labelled("Bundle", [str(bundle)] if bundle else [])

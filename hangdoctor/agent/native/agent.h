@@ -71,6 +71,9 @@ PyObject *make_tap(PyObject *module, PyObject *args);
 void note_backend_counter(int slot, uint64_t counter);
 void forget_groups(void);
 
+/* handled.c */
+PyObject *make_handled_filter(PyObject *module, PyObject *note);
+
 /* pulse.c: no GIL */
 int pulse_start(int alarm_signal, int stacks_fd);
 uint32_t pulse_wait_for_question(uint32_t last);

@@ -175,6 +175,7 @@ static PyMethodDef functions[] = {
     ENTRY(configure), ENTRY(open), ENTRY(grow), ENTRY(start_pulse), ENTRY(wait_for_question), ENTRY(post),
     ENTRY(intern), ENTRY(site), ENTRY(add_group), ENTRY(close_group), ENTRY(set_backend_counter),
     ENTRY(progress), ENTRY(record_exit), ENTRY(mirror_is_live),
+    {"handled_filter", make_handled_filter, METH_O, NULL},
     {"tap", make_tap, METH_VARARGS, NULL}, {"hook", make_hook, METH_VARARGS, NULL}, {0}};
 
 PyMODINIT_FUNC PyInit__core(void) {

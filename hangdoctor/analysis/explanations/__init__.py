@@ -2,14 +2,24 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis.explanations import endings, interpreter
+from hangdoctor.analysis.explanations import children, endings, interpreter, kernel, locks, shortages
 from hangdoctor.analysis.explanations.subject import Explanation, Subject
 from hangdoctor.analysis.job import Job, SharedGroup
 
 __all__ = ["Explanation", "explain_ranks"]
 
-_STUCK_RULES = (*endings.RULES, *interpreter.RULES)
+_PROCESS_RULES = (*interpreter.RULES, *locks.RULES, *kernel.RULES)
+_RANK_RULES = (*endings.RULES, *interpreter.RANK_RULES, *_PROCESS_RULES, *shortages.RULES)
 _MAX_RANKS = 4
+_MAX_GENERATIONS = 3
+
+
+def _follow_children(subject: Subject, generation: int = 1) -> Iterator[Explanation]:
+    for explanation, child in children.awaited(subject) if generation <= _MAX_GENERATIONS else ():
+        yield explanation
+        if child:
+            yield from filter(None, (rule(child) for rule in _PROCESS_RULES))
+            yield from _follow_children(child, generation + 1)
 
 
 def explain_ranks(
@@ -18,6 +28,6 @@ def explain_ranks(
     for number in numbers[:_MAX_RANKS]:
         rank = job.ranks[number]
         subject = Subject(job, rank, rank.process, rank.stack(rank.lanes_of(group)[0]), f"Rank {number}")
-        for rule in endings.EXIT_RULES if exited else _STUCK_RULES:
-            if explanation := rule(subject):
-                yield explanation
+        yield from filter(None, (rule(subject) for rule in (endings.EXIT_RULES if exited else _RANK_RULES)))
+        if not exited:
+            yield from _follow_children(subject)

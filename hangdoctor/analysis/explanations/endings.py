@@ -4,6 +4,7 @@ from hangdoctor.analysis import habits
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations.subject import Explanation, Subject
 
+_RARE_UP_TO = 2
 _EARLY_END = "Look for an early return or sys.exit, or for uneven batch counts: it may have run out of data first."
 _SIGNAL_ADVICE = {
     "SIGKILL": "SIGKILL mostly comes from the out-of-memory killer or a supervisor: check `dmesg` and memory limits.",
@@ -48,17 +49,47 @@ def _dead_thread(subject: Subject) -> Explanation | None:
     )
 
 
+def _swallowed(subject: Subject) -> Explanation | None:
+    """The first since the last operation that is not part of every step. Later ones may only follow from it."""
+    process = subject.process
+    if not process.operations or subject.rank.uncaught:
+        return None
+    last = process.operations[-1]
+    for error in process.handled:
+        is_routine = error.count > _RARE_UP_TO and 2 * error.count > sum(
+            op.site == last.site for op in process.operations
+        )
+        # `finally` and `with` count as handlers too, so one that went on to do more harm is known by its frames.
+        is_told = any(error.frames[:1] == other.frames[:1] for other in process.exceptions)
+        own_thread = error.thread_name == (last.thread_name or "MainThread")
+        if error.at_ns > last.entered_ns and own_thread and not is_routine and not is_told:
+            return Explanation(
+                f"{subject.name} caught {words.error_words(error)} after its last operation.",
+                f"If that {error.type} made it leave the step, let it end the job, or tell the other ranks of it.",
+            )
+    return None
+
+
 def _ending(subject: Subject) -> Explanation | None:
     process, ending = subject.process, subject.process.ending
     if ending is None or subject.rank.uncaught:
         return None
+    if ending.out_of_memory:
+        return Explanation(
+            f"{subject.name} (pid {process.pid}) was killed just as the kernel's out-of-memory killer struck "
+            f"{ending.out_of_memory}.",
+            "Raise the memory limit, or use less host memory: fewer loader workers, smaller prefetch queues.",
+        )
     if ending.signal:
         advice = _SIGNAL_ADVICE.get(
             ending.signal, f"Find who sent {ending.signal}: the scheduler, a supervisor or the job."
         )
         return Explanation(f"{subject.name} (pid {process.pid}) was ended by {ending.signal}.", advice)
     if ending.status is None:
-        return Explanation(f"{subject.name} left no record of its end, as after SIGKILL or a crash.", "Check `dmesg`.")
+        why = ", as after SIGKILL or a crash" if process.started_ns else ""
+        return Explanation(f"{subject.name} left no record of its end{why}.", "Check the launcher's log and `dmesg`.")
+    if not process.started_ns:
+        return Explanation(f"{subject.name} exited with status {ending.status}.", _EARLY_END)
     if not process.leaving_ns:
         return Explanation(
             f"{subject.name} left at once with status {ending.status}, by os._exit or from native code.",
@@ -83,5 +114,5 @@ def _left_early(subject: Subject) -> Explanation | None:
     return None
 
 
-RULES = (_uncaught, _in_flight, _dead_thread, _left_early)
+RULES = (_uncaught, _in_flight, _swallowed, _dead_thread, _left_early)
 EXIT_RULES = (*RULES, _ending)

@@ -1,46 +1,111 @@
 """What the Python interpreter of a live culprit is doing."""
 
+import re
+
 from hangdoctor.analysis import activity
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations.subject import Explanation, Subject
+from hangdoctor.model.code import Stack
 from hangdoctor.model.layers import user_frame
+
+_COLLECTOR = re.compile(r"^_?(gc_collect|PyGC_Collect|collect_with_callback|collect_generations)")
+_COMPILER_PROGRAMS = re.compile(r"(?:^|/)(cc1(plus)?|[gc]\+\+|g?cc|clang\S*|nvcc|ptxas|cicc|ninja)$")
+
+
+def _gil_holder(subject: Subject) -> Stack | None:
+    return next((stack for stack in subject.process.stacks if stack.holds_gil), None)
+
+
+def _native_frames(subject: Subject, stack: Stack | None) -> tuple[str, ...]:
+    thread = subject.process.thread_of(stack)
+    return thread.native_frames if thread else ()
+
+
+def _collects_garbage(subject: Subject) -> bool:
+    stack = _gil_holder(subject) or subject.stack
+    line = subject.job.source_text(stack.frames[0]) if stack and stack.frames else ""
+    return "gc.collect(" in line or any(map(_COLLECTOR.search, _native_frames(subject, stack)))
+
+
+def _garbage_collection(subject: Subject) -> Explanation | None:
+    if not _collects_garbage(subject):
+        return None
+    return Explanation(
+        f"{subject.name} is in Python's garbage collection, which stops all of its threads.",
+        "Call gc.freeze() after start-up, or switch automatic collection off and collect on all ranks at one step.",
+    )
 
 
 def _gil(subject: Subject) -> Explanation | None:
-    if not subject.process.gil_held:
+    holder = _gil_holder(subject)
+    at_every_look = holder is not None and bool(holder.earlier) and not holder.has_moved
+    if not (subject.process.gil_held or at_every_look) or _collects_garbage(subject):
         return None
-    holder = next((stack for stack in subject.process.stacks if stack.holds_gil), None)
     who = (
         f'thread "{holder.name or holder.tid}", at {words.place(user_frame(holder.frames))},' if holder else "a thread"
     )
+    named = [frame for frame in _native_frames(subject, holder) if not frame.startswith(("0x", "?"))]
+    inside = f" ({named[0]})" if named else ""
+    if subject.process.gil_held:
+        seen = f"holds the GIL in native code{inside}, so no other Python thread can run"
+    else:  # with no agent to ask, a loop on one line looks the same
+        seen = f"held the GIL there at every look, in a long native call{inside} or a tight loop"
     return Explanation(
-        f"{subject.name} is alive, but {who} holds the GIL in native code, so no other Python thread can run.",
-        "Bound the time of that native call, or move it to another process.",
+        f"{subject.name} is alive, but {who} {seen}.",
+        "Bound the time of that call, or move it to another process.",
+    )
+
+
+def _event_loop(subject: Subject) -> Explanation | None:
+    for stack in subject.process.stacks:
+        runs_callback = any(f.function == "_run" and f.file.endswith("/asyncio/events.py") for f in stack.frames)
+        if runs_callback and not stack.has_moved and (frame := user_frame(stack.frames)):
+            return Explanation(
+                f"{subject.name} has a blocked event loop: the task at {words.place(frame)} does not yield, "
+                "so no other task runs.",
+                "Await an asynchronous version of that call, or move it to a thread with asyncio.to_thread.",
+            )
+    return None
+
+
+def _compiling(subject: Subject) -> Explanation | None:
+    programs = [
+        found[1]
+        for process in subject.job.descendants(subject.process)
+        if not process.ending and (found := _COMPILER_PROGRAMS.search("".join(process.command[:1])))
+    ]
+    if subject.is_in("/file_baton.py") or not (programs or activity.is_in_compiler(subject.frames)):
+        return None
+    return Explanation(
+        f"{subject.name} is compiling{f', with {programs[-1]} running' if programs else ''}.",
+        "Compile on all ranks at one step, with the same shapes, or give it a budget with hangdoctor.phase.",
+    )
+
+
+def _advancing(subject: Subject) -> Explanation | None:
+    """A loop that polls also moves between lines, but hardly uses the CPU."""
+    stack, thread = subject.stack, subject.thread
+    if stack is None or not stack.has_moved or activity.waits_for_input(subject.job, subject.rank):
+        return None
+    places = len({*stack.earlier, *stack.frames[:1]})
+    use = f", using {thread.cpu_share:.0%} of a core" if thread else ""
+    return Explanation(
+        f"{subject.name} is alive and advancing: it was seen at {places} places in {len(stack.earlier) + 1} looks"
+        f"{use}. It may only be late, or in a loop that does not end.",
+        "If its share of the work is larger than its peers', balance the work or bound it.",
     )
 
 
 def _left_the_step(subject: Subject) -> Explanation | None:
-    if (
-        subject.rank.has_ended
-        or not subject.process.operations
-        or not activity.waits_for_input(subject.job, subject.rank)
-    ):
+    operations = subject.process.operations
+    if subject.rank.has_ended or not operations or not activity.waits_for_input(subject.job, subject.rank):
         return None
-    last = subject.process.operations[-1]
     return Explanation(
-        f"{subject.name} left the step after {words.numbered(subject.rank, last)} and waits for its next command "
-        "or for input.",
+        f"{subject.name} left the step after {words.numbered(subject.rank, operations[-1])} and waits for its next "
+        "command or for input.",
         "Look for an exception that the worker loop swallowed, an early return, or a command that never reached it.",
     )
 
 
-def _data_loader(subject: Subject) -> Explanation | None:
-    if not any("/torch/utils/data/dataloader.py" in frame.file for frame in subject.frames):
-        return None
-    return Explanation(
-        f"{subject.name} waits for its DataLoader to produce a batch.",
-        "Give the dataset's reads a timeout, and pass timeout= to the DataLoader.",
-    )
-
-
-RULES = (_gil, _left_the_step, _data_loader)
+RULES = (_garbage_collection, _gil, _event_loop, _compiling)
+RANK_RULES = (_left_the_step, _advancing)

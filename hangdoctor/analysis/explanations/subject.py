@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.model.code import Frames, Stack
+from hangdoctor.model.conditions import Blocker, Holder, Thread
+from hangdoctor.model.layers import user_frame
 from hangdoctor.model.snapshot import Process
 
 
@@ -16,6 +19,7 @@ class Subject(NamedTuple):
     job: Job
     rank: Rank
     process: Process
+    """The rank's own, or that of a child that it waits for."""
     stack: Stack | None
     """Of the thread that should have issued the operation."""
     name: str
@@ -23,3 +27,23 @@ class Subject(NamedTuple):
     @property
     def frames(self) -> Frames:
         return self.stack.frames if self.stack else ()
+
+    @property
+    def thread(self) -> Thread | None:
+        return self.process.thread_of(self.stack)
+
+    @property
+    def blocker(self) -> Blocker | None:
+        return self.thread.blocker if self.thread else None
+
+    @property
+    def place(self) -> str:
+        return words.place(user_frame(self.frames))
+
+    def is_in(self, *files: str) -> bool:
+        return any(file in frame.file for frame in self.frames for file in files)
+
+    def name_holders(self, holders: tuple[Holder, ...]) -> str:
+        ranks = {rank.process.pid: f"rank {number}" for number, rank in self.job.ranks.items()}
+        ranks[self.process.pid] = "the process itself"
+        return " and ".join(ranks.get(pid := holder.pid, f"pid {pid} (`{holder.command}`)") for holder in holders[:3])

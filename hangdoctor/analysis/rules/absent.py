@@ -68,6 +68,8 @@ def _judge_parked(graph: WaitGraph, rank: Rank, wait: Wait) -> Lateness | None:
 
 def _is_starting_up(wait: Wait) -> bool:
     operation = wait.operation
+    if wait.group and wait.group.is_uncounted:  # with no history, only the kind of call hints at it
+        return wait.call.name in ("broadcast", "barrier")
     seen_before = operation is not None and any(
         op.site == operation.site and op.name == operation.name for op in habits.before(wait.rank, operation)
     )
@@ -108,11 +110,7 @@ def _headline(culprits: list[int], wait: Wait) -> str:
 
 def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
     job, first = graph.job, graph.job.ranks[culprits[0]]
-    unsure = any(
-        activity.may_wait_for_a_peer(job, job.ranks[n], wait.group)
-        and not activity.waits_for_input(job, job.ranks[n], wait.group)
-        for n in culprits
-    )
+    unsure = any(activity.may_wait_for_a_peer(job, job.ranks[n], wait.group) for n in culprits)
     unsure = unsure or bool(graph.waits[first.number]) or wait.is_parked or not first.process.stacks
     kind: Kind = "absent" if wait.operation else "init"
     draft = Draft(
@@ -132,16 +130,31 @@ def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
             places.setdefault(words.place(frame) + (f": `{text}`" if text else ""), []).append(number)
     draft.evidence = [words.sentence(f"{words.do(ranks, 'is', 'are')} at {place}") for place, ranks in places.items()]
     target = words.call_place(wait.rank, wait.call)
-    draft.advice = [
-        f"Find what keeps {name_ranks(culprits)} from reaching {target or wait.call.name}. If it is only slow, "
-        "raise --stall-after, or give that part its own budget with hangdoctor.phase(name, timeout=...)."
-    ]
+    draft.advice = [f"Find what keeps {name_ranks(culprits)} from reaching {target or wait.call.name}."]
+    if not job.snapshot.watched_s:
+        draft.advice[0] += " If it is only slow, raise --stall-after, or use hangdoctor.phase(name, timeout=...)."
     if job.snapshot.post_mortem and not wait.failed and graph.age_s(wait) < SHORTEST_DEFAULT_STALL_S:
         draft.confidence = "possible"
         draft.evidence.append(
             f"The journals end {graph.age_s(wait):.0f} s into the wait, so it may only have been slow."
         )
     draft.explain(explain_ranks(job, culprits, wait.group))
+    if job.snapshot.watched_s and graph.age_s(wait) < SHORTEST_DEFAULT_STALL_S:
+        draft.confidence = "possible" if wait.group and wait.group.is_uncounted else "likely"
+        draft.evidence.append(
+            f"The wait is known to have lasted only {graph.age_s(wait):.0f} s; `--watch 30` rules out a short delay."
+        )
+    return draft
+
+
+def _tie(graph: WaitGraph, late: dict[int, Wait]) -> Draft:
+    wait = min(late.values(), key=lambda wait: wait.since_ns)
+    draft = Draft(
+        "undecided", "possible", [], set(late), wait.since_ns, _headline(sorted(late), wait), group=wait.group
+    )
+    draft.evidence = ["Each of them waits for something that another rank may owe it, so none is blamed."]
+    draft.advice = ["Compare the lines at which they stand: which of them should have served the other?"]
+    draft.explain(explain_ranks(graph.job, sorted(late), wait.group))
     return draft
 
 
@@ -152,10 +165,14 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         for number, claims in sinks(graph).items()
         if number not in explained and judge(graph, job.ranks[number], claims) is Lateness.ABSENT
     }
-    # One that waits on a pipe, a queue or a store may only be waiting for the real culprit.
-    secondary = {n for n, wait in late.items() if activity.may_wait_for_a_peer(job, job.ranks[n], wait.group)}
-    if explained or len(secondary) < len(late):
-        late = {number: wait for number, wait in late.items() if number not in secondary}
+    # One that waits on a store or for input may only be waiting for the real culprit.
+    for is_secondary in (activity.may_wait_for_a_peer, activity.waits_for_input):
+        secondary = {n for n, wait in late.items() if is_secondary(job, job.ranks[n], wait.group)}
+        if explained or len(secondary) < len(late):
+            late = {number: wait for number, wait in late.items() if number not in secondary}
+        elif len(late) > 1 and is_secondary is activity.may_wait_for_a_peer:
+            yield _tie(graph, late)
+            return
     for in_setup in (True, False):
         waits = {number: wait for number, wait in late.items() if (wait.operation is None) == in_setup}
         if waits:

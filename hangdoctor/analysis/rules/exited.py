@@ -41,7 +41,7 @@ def _draft(graph: WaitGraph, ends: list[End], waits: list[Wait]) -> Draft:
         first = waits[0]
         inside = culprits[0] not in first.needs.missing
         needed = words.numbered(first.rank, first.call)
-        if first.call.name in ("send", "recv"):
+        if first.call.name in ("send", "recv") or not ends[0].rank.process.started_ns:  # or it has no history
             headline += f" while rank {first.rank.number} was in {needed}{words.on_group(first.group)}"
         else:
             headline += f" {'inside' if inside else 'before'} {needed}{words.on_group(first.group)}"

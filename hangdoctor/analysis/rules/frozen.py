@@ -18,11 +18,12 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     if len(graph.stopped) + len(graph.ends) == len(job.ranks):
         return  # a pause of the whole job
     stopped = [job.ranks[number] for number in sorted(graph.stopped)]
-    # With no heartbeat, nothing tells how long it has been stopped but the waits on it.
+    # With no heartbeat, nothing tells how long it has been stopped but the watch and the waits on it.
     overdue = [
         rank
         for rank in stopped
         if (rank.process.heartbeat_ns and job.age_s(rank, rank.process.heartbeat_ns) >= job.patience_s(rank))
+        or (not rank.process.heartbeat_ns and job.snapshot.watched_s >= job.patience_s(rank))
         or (not rank.process.heartbeat_ns and any(map(graph.is_overdue, graph.waits_on([rank.number]))))
     ]
     if not overdue:

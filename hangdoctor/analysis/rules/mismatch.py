@@ -106,7 +106,8 @@ def _headline(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disag
         return f"{name_ranks(side)} issued {text.replace(f' (#{seq})', '').replace(f' #{seq}', '')}"
 
     sides = sorted(found.sides, key=lambda side: side[0] not in culprits)[:3]
-    return f"at #{seq}{words.on_group(group)}, " + " while ".join(map(issued, sides))
+    position = "" if group.is_uncounted else f"at #{seq}"
+    return f"{position}{words.on_group(group)}, ".lstrip() + " while ".join(map(issued, sides))
 
 
 def _draft(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disagreement) -> Draft:
@@ -181,6 +182,8 @@ def _is_ripe(graph: WaitGraph, group: SharedGroup, seq: int, calls: Calls) -> bo
     """A vote among the first to arrive could blame the wrong side."""
     job = graph.job
     late = [n for n, view in group.comparable.items() if view.issued < seq and not job.ranks[n].has_ended]
+    if group.is_uncounted:  # a rank can get past a rooted operation without the others
+        return not group.shows_only_waiting and len(calls) == len(group.members)
     return not late or any(
         job.ranks[n].process.observed_ns - op.entered_ns >= job.patience_s(job.ranks[n]) * 1e9
         for n, op in calls.items()

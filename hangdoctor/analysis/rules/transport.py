@@ -18,6 +18,8 @@ def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
     job = graph.job
     if graph.needed_by(wait) or wait.needs.unknown or wait.background:
         return False
+    if wait.group and wait.group.shows_only_waiting:  # as a healthy job's hosts do most of the time
+        return False
     inside = [job.ranks[number] for number in wait.needs.inside]
     theirs = [other for rank in inside for other in graph.waits[rank.number]]
     if any(graph.needed_by(other) and other.since_ns < wait.since_ns and not other.background for other in theirs):
@@ -60,9 +62,9 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     if first.operation is None:
         draft.kind = "init"
         draft.advice.insert(0, "Check that every rank can reach MASTER_ADDR and MASTER_PORT.")
-    elif any(wait.call.name == UNNAMED for wait in stuck):
+    elif any(wait.call.name == UNNAMED or (wait.group and wait.group.is_uncounted) for wait in stuck):
         draft.kind, draft.confidence = "undecided", "possible"
-        draft.evidence = ["What C++ issued was not recorded, so a mismatch cannot be told from a network fault."]
+        draft.evidence = ["The operation was not recorded, so a mismatch cannot be told from a network fault."]
         draft.advice.insert(0, "Use torch 2.11 or newer, with its Flight Recorder on.")
     elif first.group and first.group.first_view.on_device:
         draft.advice.append("Check `nvidia-smi` and `dmesg` for Xid errors, and rerun with NCCL_DEBUG=INFO.")

@@ -14,7 +14,12 @@ from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
 
 def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
     """A parked rank whose source is out of sight may well be idle."""
-    if not wait.needs.unknown or wait.needs.missing or wait.background:
+    if (
+        not wait.needs.unknown
+        or wait.needs.missing
+        or wait.background
+        or (wait.group and wait.group.shows_only_waiting)
+    ):
         return False
     if wait.failed:
         end = graph.ends.get(wait.rank.number)
@@ -37,10 +42,11 @@ def _from_waits(graph: WaitGraph, stuck: list[Wait]) -> Draft:
     draft = Draft(kind, "possible", [], waiters, first.since_ns, headline, group=first.group)
     if unseen:
         draft.headline += f", and nothing is known of {name_ranks(unseen)}"
+        unwatched = "ended, or of unknown rank" if graph.job.snapshot.watched_s else "or without the agent"
         draft.evidence = [
-            f"No journal of {name_ranks(unseen)} is here: on another node, never started, or without the agent."
+            f"There is no trace of {name_ranks(unseen)} here: on another node, never started, {unwatched}."
         ]
-        draft.advice = ["Read the report of the node that runs them; if there is none, check that they were started."]
+        draft.advice = ["Look at the node that should run them, and check that they were started."]
     else:
         draft.evidence = ["The group's members or positions are not on record, so the ranks cannot be compared."]
         draft.advice = ["Compare the stacks in the bundle: the rank that stands elsewhere is the one to look at."]

@@ -18,7 +18,7 @@
 #define TEXT_BYTES (512 * 1024)
 #define RECORDER_SOURCES 4
 
-enum { BOARD_IDENTITY, BOARD_EXCEPTIONS, BOARD_SETUP, BOARD_PHASES, BOARD_NOTES, BOARD_COUNT };
+enum { BOARD_IDENTITY, BOARD_EXCEPTIONS, BOARD_SETUP, BOARD_PHASES, BOARD_NOTES, BOARD_HANDLED, BOARD_COUNT };
 enum { MIRROR_WAITING, MIRROR_LIVE, MIRROR_UNREADABLE };
 enum { SOURCE_NONE, SOURCE_POINTER, SOURCE_REGISTRY };
 
@@ -120,6 +120,7 @@ struct journal {
     char setup[256][512];
     char phases[16][2048];
     char notes[256][512];
+    char handled[16][2048];
     struct group groups[GROUP_SLOTS];
     struct link links[LINK_SLOTS];
     struct op tap_open[OPEN_SLOTS];

@@ -60,7 +60,7 @@ int journal_grow(int fd) {
 
 bool journal_post(unsigned board, const char *bytes, size_t size) {
     static const struct { size_t at, slot_size, slots; } boards[BOARD_COUNT] = {
-        BOARD(identity), BOARD(exceptions), BOARD(setup), BOARD(phases), BOARD(notes)};
+        BOARD(identity), BOARD(exceptions), BOARD(setup), BOARD(phases), BOARD(notes), BOARD(handled)};
     if (!journal || board >= BOARD_COUNT || (board >= BOARD_SETUP && !journal_is_grown())) return false;
     if (size > boards[board].slot_size - sizeof(struct post)) return false;
     uint64_t serial = journal->header.posted[board] + 1;

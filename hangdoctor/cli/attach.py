@@ -1,0 +1,104 @@
+"""`hangdoctor attach`."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import click
+
+from hangdoctor.cli.common import FAULT_FOUND, Failure, json_option, out_option, require_linux, show
+from hangdoctor.journal.options import seconds
+from hangdoctor.model.errors import InputError
+from hangdoctor.reports.text import printable
+
+_WATCH_S = 2.0
+_SHORTEST_WATCH_S = 1.0
+
+
+def _say(message: str) -> None:
+    click.echo(f"hangdoctor: {printable(message)}", err=True)
+
+
+def _show_progress(message: str) -> None:
+    """One line that rewrites itself on a terminal; an empty message clears it."""
+    if sys.stderr.isatty():
+        click.echo(f"\r\x1b[K{message and 'hangdoctor: '}{message}", err=True, nl=False)
+
+
+def _list_jobs(as_json: bool) -> None:
+    import psutil
+
+    from hangdoctor.collectors.discovery import Host
+    from hangdoctor.collectors.secrets import mask_command
+
+    host = Host()
+    jobs = [{"pids": [seen.pid for seen in job], "command": mask_command(job[0].command)} for job in host.jobs()]
+    if as_json:
+        click.echo(json.dumps({"schema": 1, "jobs": jobs}, indent=2))
+        return
+    if jobs:
+        click.echo(f"{'PID':>8}  {'PROCESSES':>9}  {'MINUTES':>7}  COMMAND")
+    for job in host.jobs():
+        minutes = (time.time() - psutil.boot_time() - job[0].stat.started_s) / 60
+        command = printable(" ".join(mask_command(job[0].command)))[:160]
+        click.echo(f"{job[0].pid:>8}  {len(job):>9}  {minutes:>7.0f}  {command}")
+    hidden = any(seen.has_python and not seen.is_readable for seen in host.processes.values())
+    _say("run `hangdoctor attach PID` on one" if jobs else "no torch or MPI job is to be seen on this host")
+    if hidden:
+        _say("some Python processes may not be read by this user; `hangdoctor check` says what to grant")
+
+
+@click.command()
+@click.argument("pids", metavar="[PID]...", type=click.IntRange(1), nargs=-1)
+@out_option
+@json_option
+@click.option(
+    "--watch",
+    type=float,
+    metavar="SECONDS",
+    default=_WATCH_S,
+    show_default=True,
+    help="How long to watch. A shorter wait is no hang.",
+)
+@click.option("--locals", "keep_locals", is_flag=True, help="Put local variables into the bundle. They may hold data.")
+@click.option("--no-pause", is_flag=True, help="Leave out native stacks, for which a process is paused briefly.")
+def attach(pids: tuple[int, ...], out: str, as_json: bool, watch: float, keep_locals: bool, no_pause: bool) -> None:
+    """Diagnose a running job from outside, with no restart and nothing injected.
+
+    Give the pid of the launcher or of any rank. With no pid, lists the jobs on this host.
+    Exits 0 for no fault, 3 for a fault and 1 for an error.
+    """
+    require_linux("attach")
+    try:
+        watch = max(seconds("--watch", watch), _SHORTEST_WATCH_S)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if not pids:
+        _list_jobs(as_json)
+        return
+    from hangdoctor.analysis.diagnose import diagnose
+    from hangdoctor.collectors.discovery import Host
+    from hangdoctor.coordinator import actions
+    from hangdoctor.coordinator.attachment import Attachment, find_job
+    from hangdoctor.coordinator.incident import Incident
+    from hangdoctor.reports.terminal import render_summary
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        attachment = Attachment(host := Host(), find_job(host, pids), _show_progress)
+    except InputError as error:
+        raise Failure(error) from None
+    snapshot = attachment.take_snapshot(watch, keep_locals)
+    if not no_pause:
+        attachment.add_native_stacks(diagnose(snapshot))
+    _show_progress("")
+    diagnosis = diagnose(snapshot)
+    summary = render_summary(diagnosis, snapshot)
+    bundle = actions.save(Incident(snapshot, diagnosis), os.path.abspath(out), summary, "", _say)
+    show(diagnosis, snapshot, as_json, bundle)
+    if as_json and bundle:
+        _say(f"the bundle is {bundle}")
+    sys.exit(FAULT_FOUND if diagnosis.is_fault else 0 if bundle else 1)

@@ -1,0 +1,56 @@
+"""The journal of a live process, for `attach`. The job's own coordinator may be watching it too."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from hangdoctor.collectors import agent_stacks
+from hangdoctor.collectors.deadline import wait_until
+from hangdoctor.collectors.journal_folder import journal_paths
+from hangdoctor.collectors.journals import load_observed, read_journal
+from hangdoctor.journal import control
+from hangdoctor.journal.file import JournalFile
+from hangdoctor.journal.reader import read_identity
+from hangdoctor.model.errors import InputError
+from hangdoctor.model.snapshot import Process
+
+_GIL_HELD_AFTER_S = 1.0
+
+
+class LiveJournal:
+    def __init__(self, path: Path) -> None:
+        """Asks the agent at once, so that its silence has lasted long enough by the time that it is read."""
+        self.path = path
+        with contextlib.closing(JournalFile(path, writable=True)) as file:
+            self.identity = read_identity(file)
+            can_answer = self.identity.answers and not self.identity.leaving_ns
+            self._question, self._asked_s = control.ask(file, False) if can_answer else 0, time.monotonic()
+
+    def read(self, outside: Process) -> Process:
+        """With what was seen of the process from outside, whose pids are this namespace's."""
+        with contextlib.closing(JournalFile(self.path)) as file:
+            left_s = self._asked_s + _GIL_HELD_AFTER_S - time.monotonic()
+            answered = bool(self._question) and wait_until(lambda: file.header().answered >= self._question, left_s)
+            process = read_journal(file, self.identity, load_observed(file), time.time_ns(), counters_fresh=answered)
+            process.stacks = outside.stacks or (
+                agent_stacks.read_answer(file, self.identity.main_thread) if answered else []
+            )
+        for name in ("pid", "parent_pid", "role", "stopped_by", "busy_ns", "threads", "pressure", "forked", "command"):
+            setattr(process, name, getattr(outside, name))
+        process.environment = outside.environment
+        process.gil_held = bool(self._question) and not answered and not process.stopped_by
+        return process
+
+
+def ended_ranks(live: list[LiveJournal]) -> list[Process]:
+    """The job's other ranks, whose journals lie in the same folder and whose end is on record."""
+    found: dict[int, Process] = {}
+    taken, first = {journal.identity.rank for journal in live}, live[0].identity
+    for path in journal_paths(live[0].path.parent):
+        with contextlib.suppress(InputError, OSError), contextlib.closing(JournalFile(path)) as file:
+            identity = read_identity(file)
+            if identity.initialised and identity.world == first.world and identity.rank not in taken:
+                process = read_journal(file, identity, load_observed(file), time.time_ns())
+                if process.ending and process.rank is not None:
+                    process.role, found[process.rank] = "rank", process
+    return list(found.values())

@@ -1,0 +1,131 @@
+"""Tries each source of evidence on this machine, for `hangdoctor check`."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from hangdoctor.collectors import permissions, pyspy
+from hangdoctor.collectors.deadline import Unavailable, gather
+from hangdoctor.collectors.memory import Memory
+from hangdoctor.collectors.recorder_layout import torch_version
+from hangdoctor.collectors.recorder_symbols import CPU_LIBRARY, recorders_of
+from hangdoctor.collectors.symbols import Mapping
+from hangdoctor.journal import layout, places
+
+_CHECK_S = 10.0
+_RANKS_A_HOST = 16
+_BUNDLE_BYTES = 50 << 20
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+    """What was found, and for a gap how to mend it."""
+
+
+@contextlib.contextmanager
+def _idle_python() -> Iterator[int]:
+    command = [sys.executable, "-S", "-c", "print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        assert child.stdout
+        child.stdout.readline()
+        yield child.pid
+
+
+def _agent() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        program = "import sys; sys.exit('hangdoctor.agent._core' not in sys.modules)"
+        environment = {"PATH": os.defpath, **os.environ, "HANGDOCTOR": "1", places.ROOT_VARIABLE: folder, "RANK": ""}
+        if subprocess.call([sys.executable, "-c", program], env=environment, cwd=folder):
+            raise Unavailable(
+                "it does not start with HANGDOCTOR=1; install hangdoctor with pip, not through PYTHONPATH"
+            )
+    return f"starts in {sys.executable}; for `run`, the job must use this Python"
+
+
+def _ptrace() -> str:
+    with _idle_python() as pid:
+        try:
+            Memory(pid).close()
+        except PermissionError:
+            raise permissions.denied() from None
+    # Yama lets a parent into its own child, which says nothing of a job that another shell started.
+    if permissions.may_trace_anyone():
+        return "`attach` may read any process"
+    if permissions.ptrace_scope():
+        raise permissions.denied()
+    return "`attach` may read this user's processes; others need sudo, or SYS_PTRACE in a container"
+
+
+def _py_spy() -> str:
+    with _idle_python() as pid:
+        pyspy.read_stacks(pid, _CHECK_S / 2)
+    return f"{pyspy.program()} reads this Python's stacks"
+
+
+def _debugger() -> str:
+    if found := shutil.which("eu-stack") or shutil.which("gdb"):
+        return f"{found}, for ranks with no Python"
+    raise Unavailable("ranks with no Python get no stacks; install elfutils or gdb")
+
+
+def _torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or not spec.origin:
+        raise Unavailable("torch is not in this environment; `attach` and `analyze` need none, `demo` and `run` do")
+    return Path(spec.origin).parent
+
+
+def _recorder() -> str:
+    torch = _torch_folder()
+    try:
+        recorders_of(os.getpid(), torch, {CPU_LIBRARY: Mapping(str(torch / "lib" / CPU_LIBRARY), 0)})
+    except Unavailable as error:
+        raise Unavailable(f"{error}; use an official wheel of torch 2.11 or newer, or `hangdoctor run`") from None
+    if off := [
+        name for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE") if os.environ.get(name) == "0"
+    ]:
+        raise Unavailable(f"it is switched off; unset {off[0]}")
+    return "its layout is known, so it can be read from memory"
+
+
+def _nvml() -> str:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return f"driver {pynvml.nvmlSystemGetDriverVersion()}, {pynvml.nvmlDeviceGetCount()} GPUs"
+    except pynvml.NVMLError as error:
+        raise Unavailable(f"{error}; on a GPU host, install the NVIDIA driver or give the container `--gpus`") from None
+
+
+def _space(folder: str, needed: int, remedy: str) -> str:
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        raise Unavailable(f"{folder} is not a folder that you can write to; {remedy}")
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise Unavailable(f"only {free >> 20} MiB are free in {folder}; {remedy}")
+    return f"{free >> 20} MiB free in {folder}"
+
+
+def run_checks() -> list[Check]:
+    checks: dict[str, Callable[[], str]] = {
+        "agent": _agent,
+        "ptrace": _ptrace,
+        "py-spy": _py_spy,
+        "debugger": _debugger,
+        "torch": lambda: torch_version(_torch_folder()),
+        "Flight Recorder": _recorder,
+        "NVML": _nvml,
+        "journal space": lambda: _space(places.base(), _RANKS_A_HOST * layout.FULL_SIZE, "set HANGDOCTOR_TMPDIR"),
+        "bundle space": lambda: _space(os.getcwd(), _BUNDLE_BYTES, "choose another folder with --out"),
+    }
+    return [Check(name, isinstance(result, str), str(result)) for name, result in gather(checks, _CHECK_S).items()]

@@ -1,0 +1,142 @@
+"""`hangdoctor attach`: watches a running job from outside for a moment, and takes its snapshot."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from hangdoctor.collectors import cold_roles, live_journals, procfs
+from hangdoctor.collectors.cold_process import ColdProcess
+from hangdoctor.collectors.deadline import Unavailable, gather
+from hangdoctor.collectors.discovery import Host, Seen
+from hangdoctor.collectors.host import read_host
+from hangdoctor.coordinator import close_look
+from hangdoctor.coordinator.patience import patience_from_history
+from hangdoctor.model.code import Frame
+from hangdoctor.model.diagnosis import Diagnosis
+from hangdoctor.model.errors import InputError
+from hangdoctor.model.snapshot import Gap, Patience, Snapshot
+
+_LOOKS = 5
+_STEP_S = 10.0
+_MAX_CHILDREN = 64
+_NATIVE_S = 3.0
+_NATIVE_RANKS = 2
+_NATIVE_AT_ONCE = 8
+_BUSY_CORES = 0.1
+
+
+def find_job(host: Host, pids: Sequence[int]) -> list[Seen]:
+    """The processes that may be its ranks. Several pids are taken to be of one job."""
+    chosen: dict[int, Seen] = {}
+    jobs = host.jobs()
+    for pid in pids:
+        seen = host.processes.get(pid)
+        if seen is None or seen.stat.has_ended:
+            raise InputError(f"there is no running process {pid}; `hangdoctor attach` with no pid lists the jobs")
+        family = {pid, *(process.pid for process in host.descendants(pid))}
+        own = [job for job in jobs if any(process.pid == pid for process in job)]
+        found = own or [job for job in jobs if any(process.pid in family for process in job)]
+        if not seen.is_readable and not own:
+            found = [job] if (job := host.unreadable_family(pid)) else found
+        if not found and "tritonserver" in seen.program:
+            found = [[seen]]
+        if not found:
+            raise InputError(
+                f"process {pid} ({seen.program}) is no part of a torch or MPI job; "
+                "`hangdoctor attach` with no pid lists the jobs"
+            )
+        if sum(len(job) > 1 for job in found) > 1:
+            examples = ", ".join(str(job[0].pid) for job in found[:5])
+            raise InputError(f"process {pid} has several jobs under it; give the pid of one, such as {examples}")
+        chosen |= {process.pid: process for job in found for process in job}
+    return list(chosen.values())
+
+
+class Attachment:
+    def __init__(self, host: Host, candidates: list[Seen], tell: Callable[[str], None]) -> None:
+        self._host, self._tell, self._candidates = host, tell, {seen.pid for seen in candidates}
+        children = [child for seen in candidates for child in host.descendants(seen.pid) if not child.stat.has_ended]
+        self._colds = {seen.pid: ColdProcess(seen) for seen in (*candidates, *children[:_MAX_CHILDREN])}
+        self._snapshot = Snapshot([cold.process for cold in self._colds.values()], host=read_host())
+        self._journals: dict[int, live_journals.LiveJournal] = {}
+
+    def _each(self, what: str, step: Callable[[ColdProcess], None]) -> None:
+        results = gather({pid: partial(step, cold) for pid, cold in self._colds.items()}, _STEP_S)
+        self._snapshot.gaps += [
+            Gap(what, str(why), pid) for pid, why in results.items() if isinstance(why, Unavailable)
+        ]
+
+    def _open(self, cold: ColdProcess) -> None:
+        cold.look()
+        cold.open()
+        with contextlib.suppress(InputError, OSError):
+            if path := cold.journal:
+                self._journals[cold.seen.pid] = live_journals.LiveJournal(path)
+
+    def _watch(self, seconds: float) -> None:
+        usage = {pid: procfs.read_usage(pid, self._host.tree).cpu_s for pid in self._candidates}
+        conditions, start = close_look.ConditionWatch(self._snapshot.processes), time.monotonic()
+        for look in range(_LOOKS):
+            time.sleep(max(0, start + seconds * look / (_LOOKS - 1) - time.monotonic()))
+            self._tell(f"watching {len(self._colds)} processes: look {look + 1} of {_LOOKS}")
+            self._each("Python stacks", ColdProcess.look if look else self._open)
+        for pid, cpu_s in usage.items():
+            if procfs.read_usage(pid, self._host.tree).cpu_s - cpu_s > _BUSY_CORES * seconds:
+                self._colds[pid].process.busy_ns = time.time_ns()
+        conditions.finish(self._snapshot)
+        self._each("the Flight Recorder", ColdProcess.finish)
+
+    def _from_journals(self, ranks: list[ColdProcess]) -> None:
+        journals = [self._journals[cold.seen.pid] for cold in ranks]
+        for cold, journal in zip(ranks, journals, strict=True):
+            cold.process = journal.read(cold.process)
+            cold.gaps = {what: gap for what, gap in cold.gaps.items() if not cold.process.stacks}
+        self._snapshot.processes = [
+            *(cold.process for cold in self._colds.values()),
+            *live_journals.ended_ranks(journals),
+        ]
+
+    def _from_memory(self, ranks: list[ColdProcess], since_ns: int) -> None:
+        snapshot = close_look.add_sources(self._snapshot)
+
+        def source_text(frame: Frame) -> str:
+            line = snapshot.sources.get(frame.file, {}).get(frame.line)
+            return line.text if line else ""
+
+        has_recorder = all(cold.entries is not None for cold in ranks if cold.state.groups)
+        for cold in ranks:
+            cold.build_history(since_ns, has_recorder, source_text)
+        snapshot.processes += cold_roles.departed_ranks(self._host, ranks, snapshot.gaps) if ranks else []
+
+    def take_snapshot(self, seconds: float, keep_locals: bool) -> Snapshot:
+        since_ns, snapshot = time.time_ns(), self._snapshot
+        self._watch(seconds)
+        ranks = cold_roles.assign_roles(self._host, self._colds, self._candidates)
+        if ranks and all(cold.seen.pid in self._journals for cold in ranks):
+            self._from_journals(ranks)
+        else:
+            self._from_memory(ranks, since_ns)
+        for cold in ranks:
+            snapshot.gaps += cold.gaps.values()
+            if keep_locals:
+                cold.keep_locals()
+        snapshot.processes.sort(key=lambda process: (process.role != "rank", process.rank or 0, process.pid))
+        snapshot.patience = Patience(patience_from_history(snapshot.ranks, seconds), chosen_by_user=True)
+        snapshot.watched_s, snapshot.name = seconds, close_look.job_name(snapshot)
+        return close_look.add_sources(snapshot)
+
+    def add_native_stacks(self, diagnosis: Diagnosis) -> None:
+        """This pauses a process, so one with Python is spared until there is a fault."""
+        live = [rank for rank in self._snapshot.ranks if not rank.ending and not rank.stopped_by]
+        suspects = [n for finding in diagnosis.findings for n in finding.culprits or finding.waiting[:1]]
+        wanted = [rank for rank in live if rank.rank in suspects][:_NATIVE_RANKS]
+        wanted += [rank for rank in live if not self._colds[rank.pid].seen.has_python and rank.rank not in suspects]
+        colds = [self._colds[rank.pid] for rank in wanted if "memory" not in self._colds[rank.pid].gaps]
+        if colds:
+            self._tell("reading native stacks")
+        # No daemon threads here: even after Ctrl-C, each tool must be seen off and its process checked.
+        with ThreadPoolExecutor(_NATIVE_AT_ONCE) as pool:
+            read = partial(close_look.try_native_stacks, self._snapshot, seconds=_NATIVE_S)
+            list(pool.map(read, [cold.process for cold in colds], [cold.seen.has_python for cold in colds]))
