@@ -21,6 +21,7 @@ def _contained(tmp_path_factory, monkeypatch):
     errors = folder / "errors"
     monkeypatch.setenv("HANGDOCTOR_TMPDIR", str(folder))
     monkeypatch.setenv("HANGDOCTOR_ERROR_LOG", str(errors))
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     yield

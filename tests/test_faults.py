@@ -13,12 +13,8 @@ from queue import Queue
 import pytest
 import torch
 import torch.distributed as dist
-from support.jobs import lines, words
-
-
-def steps(count):
-    for _ in range(count):
-        dist.all_reduce(torch.ones(4))
+from support.in_job import steps
+from support.jobs import lines, needs, words
 
 
 def test_absent_rank_is_told_from_its_victims_on_another_group(start):
@@ -226,8 +222,7 @@ def test_transport_when_the_network_goes_down(start):
         steps(1)
 
     own_network = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if subprocess.run([*own_network, "true"], capture_output=True).returncode:
-        pytest.skip("needs iproute2 and a network namespace of its own")
+    needs(*own_network, "true")
     assert start(job, prefix=own_network).finding("transport", []).waiting == [0, 1, 2]
 
 

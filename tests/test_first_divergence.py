@@ -1,6 +1,8 @@
 """Jobs that went wrong before they stopped, and the classic ways in which they do."""
 
 import re
+import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -155,3 +157,26 @@ def test_groups_take_the_names_of_their_mesh_dimensions(start):
             dist.barrier()
 
     assert [op.group for op in start(job, 4).finding("deadlock", [3]).operations][:2] == ["tp", "dp"]
+
+
+def test_call_under_a_rank_condition_while_the_peer_is_stuck_blames_nobody(start):
+    def job(rank):
+        sync()
+        if rank == 0:
+            return sync()
+        time.sleep(100)
+        return sync()
+
+    assert "`if rank == 0`" in words(start(job, 2).finding("undecided", []))
+
+
+def test_rank_that_timed_out_and_cleans_up_is_a_victim(start):
+    def job(rank):
+        impatient = dist.new_group(timeout=timedelta(seconds=1))
+        try:
+            time.sleep(100 * rank)
+            dist.all_reduce(torch.ones(1), group=impatient)
+        finally:
+            dist.barrier()
+
+    start(job, 2, run=["--stall-after=4"]).finding("absent", [1])

@@ -12,14 +12,10 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from support.in_job import steps
 from torch.nn.parallel import DistributedDataParallel
 
 import hangdoctor
-
-
-def steps(count):
-    for _ in range(count):
-        dist.all_reduce(torch.ones(4))
 
 
 def spin(seconds):

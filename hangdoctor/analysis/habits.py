@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
+from hangdoctor.analysis.ends import is_communication_error
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.analysis.signatures import ASPECTS, family
 from hangdoctor.model.code import Frame, RaisedError
@@ -11,6 +12,7 @@ from hangdoctor.model.operations import Operation, SetupCall
 
 Token = Callable[[Rank, Operation], Hashable]
 
+_GAVE_UP = ("TimeoutError", "Empty", "EOFError", "BrokenPipeError", "ConnectionResetError")
 _REPEATS = 3
 _CONTEXT = 16
 _RANK_TEST = re.compile(r"(?i)(?<![a-z])rank|is_(local_|world_)?(main|master|primary|process_zero|driver)")
@@ -105,7 +107,9 @@ def follows_peer(rank: Rank, operation: Operation, peer: Rank) -> bool | None:
 def new_exception(rank: Rank, call: Operation | SetupCall) -> RaisedError | None:
     """The exception in flight at this call, unless the rank has been working inside that handler for long."""
     inside = sum(op.exception == call.exception and op.entered_ns < call.entered_ns for op in rank.process.operations)
-    return rank.error(call.exception) if call.exception and inside < _REPEATS else None
+    error = rank.error(call.exception) if call.exception and inside < _REPEATS else None
+    # A rank that gave up waiting for another is a victim, whatever it does next.
+    return None if error is None or is_communication_error(error) or error.type in _GAVE_UP else error
 
 
 def rank_condition(job: Job, rank: Rank, operation: Operation) -> tuple[Frame, str] | None:
@@ -121,6 +125,11 @@ def rank_condition(job: Job, rank: Rank, operation: Operation) -> tuple[Frame, s
             if _RANK_TEST.search(test):
                 return frame, test
     return None
+
+
+def stands_under_rank_condition(job: Job, rank: Rank) -> bool:
+    lines = (job.source(frame) for stack in rank.process.stacks for frame in stack.frames)
+    return any(_RANK_TEST.search(test) for line in lines if line for test in line.conditions)
 
 
 def _went_well(operation: Operation) -> bool:

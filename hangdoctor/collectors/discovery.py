@@ -60,6 +60,13 @@ def _look_at(seen: Seen) -> None:
         seen.has_torch, seen.is_readable = any(name.startswith("libtorch_cpu") for name in files), True
 
 
+def _network_of(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/ns/net")
+    except OSError:
+        return ""
+
+
 class Host:
     def __init__(self) -> None:
         stats = {pid: stat for pid in psutil.pids() if pid != os.getpid() and (stat := procfs.read_stat(pid))}
@@ -80,8 +87,7 @@ class Host:
         above = list(self.ancestors(seen))
         parent = next((process for process in above if process.program not in _NOT_A_JOB), None)
         if key := rank_clues.launch_key(seen.environment):
-            with contextlib.suppress(OSError):
-                yield key, os.readlink(f"/proc/{seen.pid}/ns/net")  # containers may use one port each
+            yield key, _network_of(seen.pid)  # every container may use the same port
         elif "PMI_RANK" in seen.environment or rank_clues.title_axes(seen.command) is not None:
             yield "siblings", parent and parent.pid
         else:  # multiprocessing's workers, or ranks started by hand

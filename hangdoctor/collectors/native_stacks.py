@@ -6,7 +6,8 @@ import re
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
 from hangdoctor.collectors import procfs, pyspy
 from hangdoctor.collectors.deadline import Unavailable, wait_until
@@ -39,16 +40,15 @@ def _from_debugger(output: bytes) -> NativeStacks:
     return stacks
 
 
-def _tool(pid: int, has_python: bool) -> tuple[list[str], Callable[[bytes], NativeStacks]]:
+def _tools(pid: int, has_python: bool) -> Iterator[tuple[list[str], Callable[[bytes], NativeStacks]]]:
     if has_python:
-        return [pyspy.program(), "dump", "--native", "--json", "--pid", str(pid)], pyspy.native_frames
+        yield [pyspy.program(), "dump", "--native", "--json", "--pid", str(pid)], pyspy.native_frames
     if shutil.which("eu-stack"):
-        return ["eu-stack", "-m", "-n", str(_MAX_FRAMES), "-p", str(pid)], _from_debugger
+        yield ["eu-stack", "-m", "-n", str(_MAX_FRAMES), "-p", str(pid)], _from_debugger
     if shutil.which("gdb"):
         settings = ("set auto-load off", "set print frame-arguments none", f"set sysroot /proc/{pid}/root")
         start = ["gdb", "-nx", "-batch", "-readnever", *(f"-iex={setting}" for setting in settings)]
-        return [*start, "-p", str(pid), "-ex", f"thread apply all backtrace {_MAX_FRAMES}"], _from_debugger
-    raise Unavailable("neither eu-stack nor gdb is installed; install elfutils")
+        yield [*start, "-p", str(pid), "-ex", f"thread apply all backtrace {_MAX_FRAMES}"], _from_debugger
 
 
 def _resume(pid: int) -> None:
@@ -89,16 +89,25 @@ def _run(pid: int, command: list[str], seconds: float) -> bytes:
     return output
 
 
+def _read(pid: int, has_python: bool, seconds: float) -> NativeStacks:
+    """Tries each tool in turn, while there is time."""
+    deadline, failures = time.monotonic() + seconds, []
+    for command, parse in _tools(pid, has_python):
+        try:
+            if (left_s := round(deadline - time.monotonic(), 1)) > 0 and (stacks := parse(_run(pid, command, left_s))):
+                return stacks
+        except Unavailable as error:
+            failures.append(error)
+    raise failures[0] if failures else Unavailable("neither eu-stack nor gdb could read them; install elfutils")
+
+
 def add_native_stacks(process: Process, has_python: bool, seconds: float) -> None:
     stat = procfs.read_stat(process.pid)
     if stat is None or procfs.stopped_by(process.pid, stat):
         raise Unavailable("it is stopped or gone, and is left as it is")
     if any(thread.state == "D" for thread in process.threads):
         raise Unavailable("a thread is in uninterruptible sleep, so the process cannot be paused safely")
-    command, parse = _tool(process.pid, has_python)
-    stacks = parse(_run(process.pid, command, seconds))
-    if not stacks:
-        raise Unavailable(f"{os.path.basename(command[0])} found no thread")
+    stacks = _read(process.pid, has_python, seconds)
     ours = procfs.host_thread_ids(process.pid)
     by_tid = {tid if tid in ours.values() else ours.get(tid): frames for tid, frames in stacks.items()}
     for thread in process.threads:

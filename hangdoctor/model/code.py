@@ -30,6 +30,11 @@ class Stack(Struct, omit_defaults=True):
     def has_moved(self) -> bool:
         return len({*self.earlier, *self.frames[:1]}) > 1
 
+    @property
+    def is_moving(self) -> bool:
+        """Also at the latest looks, so it has not just come to rest."""
+        return len({*self.earlier[-2:], *self.frames[:1]}) > 1
+
 
 class SourceLine(Struct, omit_defaults=True):
     text: str

@@ -3,20 +3,25 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 import zipfile
 from pathlib import Path
 
 import msgspec
 import psutil
+import pytest
 
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.reader import read_bundle
 from hangdoctor.collectors.journal_folder import read_folder
 from hangdoctor.journal import layout
 from hangdoctor.journal.file import JournalFile
+from hangdoctor.model.diagnosis import Diagnosis
 from support.scripts import marked_line, script_of
 
 HANGDOCTOR = [sys.executable, "-m", "hangdoctor"]
@@ -55,6 +60,29 @@ def end_descendants():
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
         psutil.wait_procs(children, timeout=2)
+
+
+def attach(folder, *arguments, prefix=(), env=None):
+    """Returns the diagnosis that `attach --json` printed, and the snapshot in its bundle."""
+    out = tempfile.mkdtemp(dir=folder)
+    command = [*prefix, *HANGDOCTOR, "attach", *map(str, arguments), "--json", "--out", out]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S, env={**os.environ, **(env or {})})
+    assert done.returncode in (0, 3), done.stderr
+    diagnosis, (bundle,) = msgspec.json.decode(done.stdout, type=Diagnosis), Path(out).iterdir()
+    snapshot = read_bundle(bundle)
+    assert (done.returncode == 3) == diagnosis.is_fault and diagnose(snapshot) == diagnosis
+    return diagnosis, snapshot
+
+
+def sole_finding(diagnosis, kind, culprits):
+    assert [(finding.kind, finding.culprits) for finding in diagnosis.findings] == [(kind, culprits)], diagnosis
+    return diagnosis.findings[0]
+
+
+def needs(*command):
+    """Skips the test unless this command works here."""
+    if not shutil.which(command[0]) or subprocess.run(command, capture_output=True).returncode:
+        pytest.skip(f"needs `{' '.join(command)}` to work")
 
 
 def words(finding):
@@ -139,9 +167,21 @@ class Job:
         return fresh
 
     def finding(self, kind, culprits):
-        findings = self.diagnosis().findings
-        assert [(finding.kind, finding.culprits) for finding in findings] == [(kind, culprits)], findings
-        return findings[0]
+        return sole_finding(self.diagnosis(), kind, culprits)
+
+    def settle(self):
+        """Waits until every rank has called ready(), and a moment more for it to get where it blocks."""
+        self.wait_for(lambda: self.stdout.count("ready") >= self.ranks)
+        time.sleep(0.5)
+        return self
+
+    @property
+    def pids(self):
+        """By rank, as ready() printed them."""
+        return [int(pid) for _, pid in sorted(re.findall(r"ready (\d+) (\d+)", self.settle().stdout))]
+
+    def attach(self, *flags, **options):
+        return attach(self.folder, self.settle().process.pid, *flags, **options)
 
     def assert_healthy(self):
         assert self.wait() == 0, self.stderr

@@ -8,6 +8,7 @@ from hangdoctor.analysis.explanations.subject import Explanation, Subject
 from hangdoctor.model.code import Stack
 from hangdoctor.model.layers import user_frame
 
+_WORKING_SHARE = 0.1
 _COLLECTOR = re.compile(r"^_?(gc_collect|PyGC_Collect|collect_with_callback|collect_generations)")
 _COMPILER_PROGRAMS = re.compile(r"(?:^|/)(cc1(plus)?|[gc]\+\+|g?cc|clang\S*|nvcc|ptxas|cicc|ninja)$")
 
@@ -36,10 +37,16 @@ def _garbage_collection(subject: Subject) -> Explanation | None:
     )
 
 
+def _keeps_gil(subject: Subject) -> bool:
+    if subject.process.heartbeat_ns:  # an agent was asked, and its answer or its silence settles it
+        return subject.process.gil_held
+    holder = _gil_holder(subject)
+    return holder is not None and bool(holder.earlier) and not holder.has_moved
+
+
 def _gil(subject: Subject) -> Explanation | None:
     holder = _gil_holder(subject)
-    at_every_look = holder is not None and bool(holder.earlier) and not holder.has_moved
-    if not (subject.process.gil_held or at_every_look) or _collects_garbage(subject):
+    if not _keeps_gil(subject) or _collects_garbage(subject):
         return None
     who = (
         f'thread "{holder.name or holder.tid}", at {words.place(user_frame(holder.frames))},' if holder else "a thread"
@@ -59,7 +66,7 @@ def _gil(subject: Subject) -> Explanation | None:
 def _event_loop(subject: Subject) -> Explanation | None:
     for stack in subject.process.stacks:
         runs_callback = any(f.function == "_run" and f.file.endswith("/asyncio/events.py") for f in stack.frames)
-        if runs_callback and not stack.has_moved and (frame := user_frame(stack.frames)):
+        if runs_callback and not stack.is_moving and (frame := user_frame(stack.frames)):
             return Explanation(
                 f"{subject.name} has a blocked event loop: the task at {words.place(frame)} does not yield, "
                 "so no other task runs.",
@@ -83,15 +90,16 @@ def _compiling(subject: Subject) -> Explanation | None:
 
 
 def _advancing(subject: Subject) -> Explanation | None:
-    """A loop that polls also moves between lines, but hardly uses the CPU."""
-    stack, thread = subject.stack, subject.thread
-    if stack is None or not stack.has_moved or activity.waits_for_input(subject.job, subject.rank):
+    stack, share = subject.stack, subject.thread.cpu_share if subject.thread else 0.0
+    if stack is None or not (stack.is_moving or share >= _WORKING_SHARE):
+        return None
+    if _keeps_gil(subject) or _collects_garbage(subject) or activity.waits_for_input(subject.job, subject.rank):
         return None
     places = len({*stack.earlier, *stack.frames[:1]})
-    use = f", using {thread.cpu_share:.0%} of a core" if thread else ""
+    seen = f"advancing, at {places} places in {len(stack.earlier) + 1} looks" if stack.has_moved else "running"
     return Explanation(
-        f"{subject.name} is alive and advancing: it was seen at {places} places in {len(stack.earlier) + 1} looks"
-        f"{use}. It may only be late, or in a loop that does not end.",
+        f"{subject.name} is alive and {seen}, using {share:.0%} of a core. It may only be late, or be in a loop "
+        "that does not end.",
         "If its share of the work is larger than its peers', balance the work or bound it.",
     )
 

@@ -15,7 +15,7 @@ _THREADING_WAITS = {"join": "another thread to end", "result": "a future", "wait
 
 def _waits_for_lock(subject: Subject, stack: Stack | None) -> bool:
     """Taking a lock leaves no frame, so this needs the line, and the kernel's word where there is one."""
-    if stack is None or not stack.frames or stack.has_moved or subject.process.gil_held:
+    if stack is None or not stack.frames or stack.is_moving or subject.process.gil_held:
         return False
     thread, innermost = subject.process.thread_of(stack), stack.frames[0]
     if thread and (thread.state == "R" or (thread.blocker and thread.blocker.kind != "futex")):

@@ -53,7 +53,8 @@ def _by_habit(job: Job, calls: Calls, found: Disagreement, token: habits.Token) 
 def blame(job: Job, calls: Calls, found: Disagreement, token: habits.Token = habits.own_step_token) -> Blame:
     if marked := _by_marks(job, calls, found.sides):
         return sorted(marked), "proven"
-    outvoted = signatures.minority(found.sides)
+    # Those whose argument is not on record could turn the vote.
+    outvoted = signatures.minority(found.sides) if 2 * len(found.sides[0]) > len(calls) else []
     if outvoted and found.aspect not in ("operation", "call site"):
         return outvoted, "proven"
     departing = _by_habit(job, calls, found, token)

@@ -5,10 +5,12 @@ from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.causes import Side, classic_cause
 from hangdoctor.analysis.divergence import find_parting
 from hangdoctor.analysis.drafts import Draft
+from hangdoctor.analysis.explanations import explain_ranks
 from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Rank
 from hangdoctor.analysis.rules import mismatch
 from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.operations import Operation
 from hangdoctor.model.ranges import name_ranks
 
 
@@ -19,6 +21,17 @@ def has_finished(rank: Rank) -> bool:
     if last and last.name == "destroy_process_group" and last.whole_job:
         return not last.exception and not rank.uncaught
     return bool(process.leaving_ns) and not rank.uncaught and not (process.ending and process.ending.status)
+
+
+def _open_question(graph: WaitGraph, wait: Wait, operation: Operation, callers: list[int], missing: list[int]) -> Draft:
+    """A call under a rank condition may be one too many, or its other half may be still to come."""
+    job, what = graph.job, words.numbered(wait.rank, operation) + words.on_group(wait.group)
+    headline = f"{name_ranks(callers)} issued {what} under a rank condition, and {name_ranks(missing)} never did"
+    draft = Draft("undecided", "possible", [], {*callers, *missing}, operation.entered_ns, headline, group=wait.group)
+    draft.explain(classic_cause(job, Side(wait.rank, operation), Side(job.ranks[missing[0]], None)))
+    draft.explain(explain_ranks(job, missing, wait.group))
+    draft.evidence.append("Either the call is one too many or the others are stuck before theirs, so none is blamed.")
+    return draft
 
 
 def outlasting_draft(graph: WaitGraph, wait: Wait) -> Draft | None:
@@ -32,10 +45,10 @@ def outlasting_draft(graph: WaitGraph, wait: Wait) -> Draft | None:
     finished = all(has_finished(job.ranks[number]) for number in missing)
     guarded = len(callers) <= len(missing) and bool(habits.rank_condition(job, wait.rank, operation))
     in_handler = all(habits.new_exception(job.ranks[number], call) for number, call in calls.items())
-    if not (finished or guarded or in_handler) or (
-        guarded and not finished and wait.call.name in ("broadcast", "scatter")
-    ):
-        return None
+    if not finished and not in_handler:
+        on_own_path = any(habits.stands_under_rank_condition(job, job.ranks[number]) for number in missing)
+        is_open = guarded and not on_own_path and wait.call.name not in ("broadcast", "scatter")
+        return _open_question(graph, wait, operation, callers, missing) if is_open else None
     parting = find_parting(group, wait.rank, other, operation.seq)
     culprits = callers if guarded or in_handler or len(callers) < len(missing) else []
     if parting and not culprits:
