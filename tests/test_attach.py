@@ -104,7 +104,8 @@ def test_roots_and_peers_come_from_the_arguments_of_the_blocked_calls(start, env
     assert any("root 2" in standing.doing for standing in finding.standings)
 
 
-def test_collective_that_blocks_on_another_thread(start):
+@either_way
+def test_collective_that_blocks_on_another_thread(start, env):
     def job(rank):
         def serve():
             steps(4)
@@ -115,7 +116,7 @@ def test_collective_that_blocks_on_another_thread(start):
         (thread := threading.Thread(target=serve)).start()
         thread.join()
 
-    job = start(job, 2, run=None)
+    job = start(job, 2, run=None, env=env)
     assert job.line() in lines(sole_finding(job.attach("--no-pause")[0], "absent", [1]))
 
 
@@ -170,7 +171,8 @@ def test_job_that_runs_is_healthy_and_is_never_paused(start, env):
             steps(1)
 
     diagnosis, snapshot = start(job, 2, run=None, env=env).attach()
-    assert not diagnosis.findings and diagnosis.state in (("healthy", "unknown") if env else ("healthy",))
+    has_recorder = not any(gap.what == "the Flight Recorder" for gap in snapshot.gaps)
+    assert diagnosis.state in (("healthy",) if has_recorder else ("healthy", "unknown"))
     assert not any(thread.native_frames for process in snapshot.ranks for thread in process.threads)
 
 

@@ -19,6 +19,8 @@ class SharedGroup:
     views: dict[int, Group] = field(default_factory=dict)
     collectives: dict[int, dict[int, Operation]] = field(default_factory=dict)
     """By rank, then by position."""
+    callers: set[str] = field(default_factory=set)
+    """The application's functions under which a member is blocked in it."""
 
     @property
     def members(self) -> tuple[int, ...]:
@@ -118,7 +120,16 @@ class Rank:
         operations = self.process.operations[::-1]
         used = dict.fromkeys(self.lane(op.thread) for op in operations if self.groups.get(op.group) is group)
         lanes = dict.fromkeys(self.lane(op.thread) for op in operations)
-        return list(used or ([0] if 0 in lanes or not lanes else lanes))
+        return list(used or ([0] if 0 in lanes else lanes) or [self._likeliest_lane(group)])
+
+    def _likeliest_lane(self, group: SharedGroup | None) -> int:
+        """With no history: the thread that runs the functions from which the peers issue their operations."""
+        shared = {
+            stack.thread: len({frame.function for frame in stack.frames if is_own_code(frame)} & group.callers)
+            for stack in sorted(self.process.stacks, key=lambda stack: not stack.is_main)
+            if group
+        }
+        return self.lane(max(shared, key=shared.__getitem__, default=0))
 
 
 class Job:
@@ -166,6 +177,8 @@ class Job:
             for operation in rank.process.operations:
                 known = rank.groups.get(operation.group)
                 current = known is not None and known.views[rank.number].id == operation.group
+                if known and operation.state == "blocked":
+                    known.callers |= {frame.function for frame in rank.frames(operation) if is_own_code(frame)}
                 if known and current and operation.seq and not operation.counted_apart:
                     known.collectives[rank.number].setdefault(operation.seq, operation)
         return list(shared.values())
