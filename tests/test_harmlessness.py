@@ -6,6 +6,7 @@ import ctypes
 import gc
 import inspect
 import json
+import multiprocessing
 import os
 import pickle
 import signal
@@ -62,6 +63,8 @@ def test_job_sees_the_same_with_and_without_the_agent(tmp_path):
         seen["group freed"] = (weakref.ref(group), group := None, gc.collect())[0]() is None
         seen["signature"] = list(inspect.signature(dist.init_process_group).parameters)
         seen["pickles"] = pickle.loads(pickle.dumps(dist.new_group)) is dist.new_group
+        seen["exit pickles"] = pickle.loads(pickle.dumps(os._exit)) is os._exit
+        seen["default hook"] = threading.excepthook is threading.__excepthook__
         seen["threads"] = [thread.name for thread in threading.enumerate()]
         seen["handlers"] = [repr(signal.getsignal(number)) for number in signal.valid_signals()]
         seen["mask"] = sorted(signal.pthread_sigmask(signal.SIG_BLOCK, []))
@@ -165,3 +168,36 @@ def test_agent_keeps_out_of_torch_once_python_is_shutting_down(start):
         question = control.ask(file, want_dump=True)
         time.sleep(1)
         assert file.header().answered < question
+
+
+class Parent(multiprocessing.get_context("spawn").Process):
+    def run(self):
+        assert sys.excepthook is sys.__excepthook__
+        pickle.dumps({name: value for name, value in vars(self).items() if name != "_config"})
+
+
+def test_process_can_still_be_pickled_from_inside(start):
+    def job():
+        (parent := Parent()).start()
+        parent.join()
+        sys.exit(parent.exitcode)
+
+    start(job, launcher=None).assert_healthy()
+
+
+def test_what_a_signal_handler_raises_inside_the_agent_reaches_the_job(start):
+    def job(rank):
+        def time_out(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGVTALRM, time_out)
+        for _ in range(100):
+            with contextlib.suppress(TimeoutError):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
+                for step in range(20_000):
+                    hangdoctor.note(step=step)
+                    with hangdoctor.phase("step"):
+                        pass
+                sys.exit("a timeout was lost")
+
+    start(job, 1).assert_healthy()

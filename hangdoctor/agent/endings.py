@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -23,11 +24,19 @@ _uncaught_noted_in: int | None = None
 
 
 def install() -> None:
-    sys.excepthook = _core.hook(sys.excepthook, _before_excepthook, None)
-    threading.excepthook = _core.hook(threading.excepthook, _before_thread_excepthook, None)
-    os._exit = functools.update_wrapper(_core.hook(os._exit, _before_exit, None), os._exit)
+    # Each under its other name too: libraries compare the two, and pickle looks one up.
+    _hook(vars(sys), "excepthook", vars(sys), "__excepthook__", _before_excepthook)
+    _hook(vars(threading), "excepthook", vars(threading), "__excepthook__", _before_thread_excepthook)
+    _hook(vars(os), "_exit", vars(sys.modules["posix"]), "_exit", _before_exit)
     atexit.register(_at_exit)
     when_imported("multiprocessing.process", _watch_processes)
+
+
+def _hook(owner: dict[str, Any], name: str, twin_owner: dict[str, Any], twin: str, before: Callable[..., None]) -> None:
+    original = owner[name]
+    owner[name] = functools.update_wrapper(_core.hook(original, before, None), original)
+    if twin_owner.get(twin) is original:
+        twin_owner[twin] = owner[name]
 
 
 def _message(error: BaseException) -> str:
@@ -110,7 +119,13 @@ def _watch_processes(module: ModuleType) -> None:
 
 def _before_bootstrap(process: Any, *other: object, **options: object) -> None:
     """multiprocessing catches its child's exception itself, so no excepthook would see it."""
-    process.run = _core.hook(process.run, None, _after_run)
+    own = {name: value for name, value in vars(process).items() if name == "run"}
+
+    def unhook() -> None:  # the job may pickle its process
+        del vars(process)["run"]
+        vars(process).update(own)
+
+    process.run = _core.hook(process.run, unhook, _after_run)
     if session.current is not None:
         target = getattr(process, "_target", None)
         session.current.describe(target=f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"[:200])

@@ -1,9 +1,12 @@
 """Keeps the agent's own errors away from the job."""
 
+import contextlib
 import os
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from hangdoctor.journal.places import log_internal_error
+
+_TAKES_VARARGS = 0x04
 
 problems: list[str] = []
 
@@ -25,22 +28,39 @@ def warn(problem: str) -> None:
         pass
 
 
+def _is_from_signal_handler(error: BaseException) -> bool:
+    """Python runs the job's handlers wherever it happens to be, and passes them the frame."""
+    traceback = error.__traceback__
+    while traceback is not None:
+        code, values = traceback.tb_frame.f_code, traceback.tb_frame.f_locals
+        for name in code.co_varnames[: code.co_argcount + bool(code.co_flags & _TAKES_VARARGS)]:
+            value = values.get(name)
+            if any(type(given) is FrameType for given in (value if type(value) is tuple else (value,))):
+                return True
+        traceback = traceback.tb_next
+    return False
+
+
 def report_error(error: Exception) -> None:
+    """Raises it again if it is the job's own."""
+    if _is_from_signal_handler(error):
+        raise error
     if isinstance(error, OSError | ImportError):
         warn(f"not recording everything: {error}")
         return
     warn(f"internal error, please report it: {error!r}")
-    log_internal_error(error)
+    with contextlib.suppress(OSError):
+        log_internal_error(error)
 
 
 class guarded:
-    """Reports an Exception and carries on. Ctrl-C and SystemExit are the job's, and pass."""
+    """Reports an Exception and carries on. Ctrl-C, and whatever else a signal handler raises, is the job's."""
 
     def __enter__(self) -> None:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or _is_from_signal_handler(error):
             return False
         report_error(error)
         return True

@@ -18,8 +18,8 @@ extern struct callbacks callbacks;
 extern struct intern_table python_texts;
 extern unsigned journal_epoch; /* counts journals opened, so that caches notice a fork */
 
-/* module.c: hands the pending error to report_error and returns 0. An error that is no
-   Exception (Ctrl-C, SystemExit from a signal handler) is the job's: it stays, and -1 is returned. */
+/* module.c: hands the pending error to report_error and returns 0. Ctrl-C, or whatever
+   else a signal handler raised, is the job's: it stays, and -1 is returned. */
 int absorb_error(void);
 uint32_t intern_string(PyObject *string);
 

@@ -14,10 +14,11 @@ int absorb_error(void) {
     PyErr_NormalizeException(&type, &error, &traceback);
     if (traceback) PyException_SetTraceback(error, traceback);
     if (callbacks.report_error) Py_XDECREF(PyObject_CallOneArg(callbacks.report_error, error));
+    bool raised_again = PyErr_Occurred() == (PyObject *)Py_TYPE(error);
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(traceback);
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+    if (raised_again || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))) return -1;
     PyErr_Clear();
     return 0;
 }
