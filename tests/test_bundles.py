@@ -15,8 +15,10 @@ from hangdoctor.bundle import writer
 from hangdoctor.bundle.reader import read_bundle
 from hangdoctor.cli.main import main
 from hangdoctor.collectors import secrets
-from hangdoctor.model.code import Frame
+from hangdoctor.collectors.sources import read_sources
+from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.ranges import name_ranks
+from hangdoctor.model.snapshot import Process
 from hangdoctor.reports.terminal import render_report
 
 HUNG = Plan(tp=4, pp=1, dp=3, steps=4, fault="absent", seed=1)
@@ -157,3 +159,20 @@ def test_what_only_sounds_secret_is_kept():
     command = ["serve", "--max-tokens", "9", "--tokenizer=gpt2", "--keyframes", "4"]
     assert secrets.mask_command(command) == command
     assert secrets.mask_code("token = queue.get()") == "token = queue.get()"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'os.environ["WANDB_API_KEY"] = "S3CRET"',
+        'os.environ.setdefault("HF_TOKEN", "S3CRET")',
+        'def login(api_key: str = "S3CRET"):',
+        'connect("redis://:S3CRET/S3CRET@cache")',
+        f'{"x" * 180}(password="S3CRET{"!" * 99}")',
+    ],
+)
+def test_secrets_in_source_lines_are_masked(tmp_path, line):
+    (path := tmp_path / "train.py").write_text(line)
+    sources = read_sources([Process(0, 0, stacks=[Stack(1, (Frame(str(path), 1, "main"),))])])
+    text = sources[str(path)][1].text
+    assert "***" in text and "S3CRET" not in text

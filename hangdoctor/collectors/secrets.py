@@ -18,10 +18,12 @@ _SECRET_WORDS = (
 )
 _SECRET_NAME = re.compile(rf"(?i)(?:{_SECRET_WORDS})$")
 _QUOTED = r"\"[^\"\n]*\"|'[^'\n]*'"
-_ASSIGNED = rf"""(?i)((?:{_SECRET_WORDS})["']?[ \t]*[=:](?!=)[ \t]*)"""
+_ANNOTATION = r"(?::[ \t]*(?:str|bytes|Optional\[str\]|str \| None)(?=[ \t]*=))?"
+_ASSIGNED = rf"""(?i)((?:{_SECRET_WORDS})["']?\]?{_ANNOTATION}[ \t]*[=:](?!=)[ \t]*)"""
 _IN_CODE = (
     re.compile(r"(?i)(\b(?:bearer|basic)\s+)[\w.~+/=-]{8,}"),
-    re.compile(r"(://)[^/\s@]{1,500}(?=@)"),
+    re.compile(r"(://)(?:[^/\s@]{1,500}|[^/\s@:]{0,100}:(?!\d+/)[^\s@]{1,500})(?=@)"),
+    re.compile(rf"""(?i)((?:{_SECRET_WORDS})["'][ \t]*,[ \t]*)(?:{_QUOTED})"""),
     re.compile(r"()\b(?:hf_|sk-|gh[opsu]_|github_pat_|glpat-|xox[abp]-|nvapi-|AKIA|ASIA|eyJ)[\w.-]{16,}"),
     re.compile(rf"{_ASSIGNED}(?:{_QUOTED})"),
 )

@@ -76,8 +76,8 @@ def read_sources(processes: Iterable[Process]) -> dict[str, dict[int, SourceLine
             continue
         sources[path] = {
             number: SourceLine(
-                mask_code(lines[number - 1].strip()[:_MAX_LINE]),
-                tuple(mask_code(test[:_MAX_LINE]) for span, test in branches if number in span),
+                mask_code(lines[number - 1].strip())[:_MAX_LINE],
+                tuple(mask_code(test)[:_MAX_LINE] for span, test in branches if number in span),
             )
             for number in sorted(numbers)
             if 0 < number <= len(lines)
