@@ -1,5 +1,6 @@
 """`hangdoctor attach` on jobs that have no agent."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -17,8 +18,12 @@ from support.jobs import lines, sole_finding, words
 from torch.nn.parallel import DistributedDataParallel
 
 import hangdoctor
+from hangdoctor.collectors import cold_history
 from hangdoctor.model import torch_names
+from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.layers import user_frame
+from hangdoctor.model.operations import Operation
+from hangdoctor.model.snapshot import Process
 
 NO_RECORDER = {"TORCH_FR_BUFFER_SIZE": "0"}
 either_way = pytest.mark.parametrize("env", [{}, NO_RECORDER], ids=["recorder", "stacks"])
@@ -196,7 +201,7 @@ def test_wait_that_the_job_has_come_through_before_is_no_hang(start):
             steps(1)
 
     diagnosis, _ = start(job, 2, run=None).attach()
-    assert diagnosis.state == "unknown" and "has waited there before" in diagnosis.remarks[0]
+    assert diagnosis.state == "unknown" and "earlier waits at that call" in diagnosis.remarks[0]
 
 
 @pytest.mark.parametrize("culprit", [None, 1])
@@ -243,3 +248,113 @@ def test_journals_are_used_where_there_is_an_agent(start):
     finding = sole_finding(job.attach("--no-pause")[0], "absent", [1])
     assert "prefill" in words(finding) and "op MAX" in finding.standings[1].doing
     assert not job.bundles and "hangdoctor:" not in job.stderr
+
+
+@pytest.mark.parametrize("peers", ["destroy their group", "exit"])
+def test_rank_that_saves_last_while_its_peers_are_done(start, peers):
+    def job(rank, peers):
+        steps(4)
+        ready(rank)
+        if rank:
+            dist.destroy_process_group()
+        os._exit(0) if rank and peers == "exit" else time.sleep(100)
+
+    job = start(job, launcher="torchrun", run=None, peers=peers)
+    job.wait_for(lambda: peers != "exit" or not any(map(psutil.pid_exists, job.pids[1:])))
+    assert job.attach()[0].findings == []
+
+
+def test_rank_that_dies_while_it_is_watched(start):
+    def job(rank):
+        steps(4)
+        ready(rank)
+        if rank == 1 and os.fork():  # the child keeps the connections open
+            wait_until_watched()
+            os._exit(1)
+        time.sleep(100) if rank else steps(1)
+
+    assert sole_finding(start(job, 2, run=None).attach("--watch=5")[0], "exited", [1]).waiting == [0]
+
+
+def wait_until_watched():
+    def has_opened_us(process):
+        return "attach" in process.cmdline() and any(f.path == f"/proc/{os.getpid()}/mem" for f in process.open_files())
+
+    while True:
+        with contextlib.suppress(psutil.Error, OSError):
+            if any(map(has_opened_us, psutil.Process().parent().parent().children())):
+                return time.sleep(1)
+        time.sleep(0.1)
+
+
+def test_job_with_an_agent_that_ends_while_it_is_watched(start):
+    def job(rank):
+        steps(4)
+        ready(rank)
+        wait_until_watched()
+        steps(1)
+
+    assert start(job, 2, run=None, env={"HANGDOCTOR": "1"}).attach("--watch=6")[0].findings == []
+
+
+def test_entries_of_a_destroyed_group_are_not_compared_with_its_successor(start):
+    def job(rank):
+        for attempt in range(2):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store{attempt}", rank=rank, world_size=3)
+            if not attempt:
+                dist.broadcast(torch.ones(1), 0)
+                dist.destroy_process_group()
+        ready(rank)
+        time.sleep(100 * rank)
+        steps(1)
+
+    sole_finding(start(job, run=None, init=False).attach("--no-pause")[0], "absent", [1, 2])
+
+
+@pytest.mark.parametrize("shape", ["chain", "ring"])
+def test_receives_that_leave_no_trace_blame_nobody(start, shape):
+    def job(rank, shape):
+        steps(4)
+        ready(rank)
+        if shape == "chain" and rank != 1:
+            time.sleep(100) if rank else dist.recv(torch.ones(1), 1)
+        dist.irecv(torch.ones(1), (rank + 1) % 3).wait()
+
+    finding = sole_finding(start(job, run=None, shape=shape).attach("--no-pause")[0], "undecided", [])
+    assert {rank for standing in finding.standings for rank in standing.ranks} == {0, 1, 2}
+
+
+def test_fork_with_threads_of_its_own_is_no_rank(start):
+    def job(rank):
+        steps(4)
+        if rank == 0 and os.fork() == 0:
+            for _ in range(6):
+                threading.Thread(target=time.sleep, args=(100,)).start()
+            time.sleep(100)
+        ready(rank)
+        time.sleep(100 * rank)
+        steps(1)
+
+    sole_finding(start(job, 2, run=None).attach("--no-pause")[0], "absent", [1])
+
+
+def test_budget_that_the_job_gave_itself_holds(start):
+    def job(rank):
+        hangdoctor.enable(phase_budgets={"checkpoint": 600})
+        steps(4)
+        ready(rank)
+        if rank:
+            with hangdoctor.phase("checkpoint"):
+                time.sleep(100)
+        steps(1)
+
+    diagnosis, _ = start(job, 2, run=None).attach()
+    assert not diagnosis.is_fault and "600 s" in diagnosis.remarks[0]
+
+
+@pytest.mark.parametrize(("line", "is_awaited"), [("loss.item()", True), ("batch = next(data)", False)])
+def test_receive_on_a_device_counts_only_where_the_host_may_wait_for_it(line, is_awaited):
+    receive = Operation("recv", 1, None, "issued", 1, awaited=True)
+    process = Process(1, 9, operations=[receive], stacks=[Stack(1, (Frame("/app/train.py", 1, "step"),))])
+    cold_history.release_early_links(process, lambda frame: line)
+    assert receive.awaited == is_awaited

@@ -215,3 +215,33 @@ def test_check_names_each_gap_with_its_remedy(tmp_path):
     broken = rows(TORCH_FR_BUFFER_SIZE="0", HANGDOCTOR_TMPDIR="/dev/null", PATH="")
     remedies = {"Flight Recorder": "unset TORCH_FR", "journal space": "set HANGDOCTOR_TMPDIR", "debugger": "elfutils"}
     assert all(broken[name].startswith("GAP") and remedy in broken[name] for name, remedy in remedies.items())
+
+
+def test_two_runs_of_one_script_from_one_shell_are_two_jobs(tmp_path):
+    def job():
+        for index in range(2):
+            multiprocessing.Process(target=join_backwards, args=(index,)).start()
+
+    jobs = []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        jobs.append(Job(tmp_path / name, job, 2, launcher=None, run=None))
+    jobs[1].settle()
+    diagnosis, snapshot = attach(tmp_path, jobs[0].pids[0], "--no-pause")
+    assert sorted(ranks_by_pid(snapshot)) == sorted(jobs[0].pids)
+    sole_finding(diagnosis, "absent", [1])
+
+
+def test_ranks_started_by_hand_with_children_of_their_own(tmp_path):
+    def job():
+        rank = int(os.environ["PLACE"])
+        multiprocessing.Process(target=time.sleep, args=(100,)).start()
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/../store", rank=rank, world_size=2)
+        hang(rank)
+
+    jobs = []
+    for place in "01":
+        (tmp_path / place).mkdir()
+        jobs.append(Job(tmp_path / place, job, 1, launcher=None, run=None, env={"PLACE": place}))
+    jobs[1].settle()
+    sole_finding(attach(tmp_path, jobs[0].pids[0], "--no-pause")[0], "absent", [1])

@@ -19,7 +19,7 @@ _INPUT_FUNCTIONS = {
 }
 # C functions leave no frame, so only the calling line shows them.
 _INPUT_CALL = re.compile(r"\.(recv\w*|accept|select|poll)\(|\binput\(|\bstdin\b|(\bq|(?i:queue)\w*)\.get\(")
-_PEER_CALL = re.compile(r"(?i)store\w*\.(get|wait)\(|barrier\w*(\.wait)?\(|\.synchronize\(")
+_PEER_CALL = re.compile(r"(?i)store\w*\.(get|wait)\(|barrier\w*(\.wait)?\(")
 _AWAITS_WORK = re.compile(r"\.wait\(|wait_tensor\(")
 _COMPILERS = re.compile(
     r"/torch/_dynamo/(convert_frame|output_graph)\.py|/torch/_inductor/(compile_fx|async_compile|codecache)\.py"
@@ -63,20 +63,28 @@ def _is_blocked_on_a_peer(job: Job, rank: Rank, stack: Stack | None) -> bool:
     return any(holder.pid in peers for holder in thread.blocker.holders)
 
 
-def may_wait_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
-    """It is blocked on something that another rank may owe it, outside any recorded operation."""
+def waits_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
+    """It is blocked on something that another rank owes it, outside any recorded operation."""
     stack = rank.stack(rank.lanes_of(group)[0])
     if _is_blocked_on_a_peer(job, rank, stack):
         return True
-    if stack is None or not stack.frames:
-        return False
-    inner, caller = split_at_standard_library(stack.frames)
+    inner, caller = split_at_standard_library(stack.frames if stack else ())
+    line = job.source_text(caller) if caller else ""
+    in_barrier = any(f.function == "wait" and f.file.endswith("/multiprocessing/synchronize.py") for f in inner)
+    # With an agent, a wait for torch's work would be on record.
+    awaits_work = not inner and not rank.process.heartbeat_ns and _AWAITS_WORK.search(line)
+    return bool(awaits_work or (_PEER_CALL.search(line) and (in_barrier or not inner)))
+
+
+def may_wait_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
+    stack = rank.stack(rank.lanes_of(group)[0])
+    inner, caller = split_at_standard_library(stack.frames if stack else ())
     if caller and not inner and "/torch/distributed/" in caller.file and "/checkpoint/" not in caller.file:
         return True
-    in_barrier = any(frame.file.endswith("/multiprocessing/synchronize.py") for frame in inner)
-    line = job.source_text(caller) if caller else ""
-    in_build_lock = stack.frames[0].file.endswith("/file_baton.py")
-    return in_barrier or in_build_lock or bool(_PEER_CALL.search(line) or (not inner and _AWAITS_WORK.search(line)))
+    shared = ("/multiprocessing/synchronize.py", "/file_baton.py")
+    if any(frame.file.endswith(shared) for frame in (*inner, caller) if frame):
+        return True
+    return waits_for_a_peer(job, rank, group) or bool(caller and ".synchronize(" in job.source_text(caller))
 
 
 def is_in_compiler(frames: Frames) -> bool:
@@ -99,12 +107,13 @@ def is_compiling(rank: Rank) -> bool:
 
 def is_in_torch(job: Job, rank: Rank) -> bool:
     """Some thread is where torch would wait for what C++ issued. True where no stack tells."""
-    innermost = [stack.frames[0] for stack in rank.process.stacks if stack.frames]
+    stacks = [stack for stack in rank.process.stacks if stack.frames]
+    innermost = [stack.frames[0] for stack in stacks if not stack.is_moving]
     waiting = (
         (layer_of(frame.file) == "torch" and "/utils/" not in frame.file) or _AWAITS_WORK.search(job.source_text(frame))
         for frame in innermost
     )
-    return not rank.process.gil_held and (not innermost or any(waiting))
+    return not rank.process.gil_held and (not stacks or any(waiting))
 
 
 def has_reached_steady_state(rank: Rank) -> bool:

@@ -62,8 +62,9 @@ def _glimpsed(graph: WaitGraph, judged: dict[Lateness, list[int]]) -> Iterator[s
         yield words.sentence(f"{words.do(graph.stopped, 'is', 'are')} stopped; `kill -CONT` resumes a process")
     elif still and Lateness.IN_TIME in judged:
         yield (
-            f"{words.do(judged[Lateness.IN_TIME], 'keeps').capitalize()} others waiting, but not yet for longer than "
-            f"this job has waited there before; `--watch {job.snapshot.patience.stall_after_s:.0f}` would settle it."
+            f"{words.do(judged[Lateness.IN_TIME], 'keeps').capitalize()} others waiting, but not yet for the "
+            f"{job.patience_s(job.ranks[judged[Lateness.IN_TIME][0]]):.0f} s that this job's settings or its earlier "
+            "waits at that call allow. Attach again after that."
         )
     elif still and not judged:
         yield f"No operation of {name_ranks(still)} was seen to finish in {job.snapshot.watched_s:g} s."

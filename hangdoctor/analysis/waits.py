@@ -175,9 +175,8 @@ class WaitFinder:
         first = None
         for op in reversed(operations):
             # gloo's recorder retires a failed operation like any other.
-            impossible = (
-                op.state == "finished" and not op.from_python and needs_everyone(op) and self.needs(rank, op).missing
-            )
+            impossible = op.state == "finished" and not op.from_python and needs_everyone(op)
+            impossible = impossible and not self.needs(rank, op).missing.isdisjoint(rank.groups[op.group].views)
             if not impossible and not (op.state == "failed" and (op.seq or op.counted_apart)):
                 break
             first = op

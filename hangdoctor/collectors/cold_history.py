@@ -26,6 +26,32 @@ def _site(process: Process, frames: Frames, known: dict[Frames, int]) -> int:
     return known.get(frames, 0)
 
 
+def without_destroyed_groups(histories: list[list[Entry]]) -> list[list[Entry]]:
+    """A name comes back after destroy_process_group. Only a rank that has used the new group shows that, so
+    its peers' entries are of the old one if they begin before that rank's first use of the new."""
+    runs: list[dict[tuple[str, str], list[Entry]]] = [{} for _ in histories]
+    renewed: list[set[tuple[str, str]]] = [set() for _ in histories]
+    renewed_ns: dict[tuple[str, str], int] = {}
+    for latest, own, entries in zip(runs, renewed, histories, strict=True):
+        for entry in entries:
+            key = entry.group, entry.name.partition(":")[0]
+            if (run := latest.get(key)) and run[-1].group_serial != entry.group_serial:
+                del latest[key]
+                own.add(key)
+                renewed_ns[key] = entry.created_ns
+            latest.setdefault(key, []).append(entry)
+
+    return [
+        [
+            entry
+            for key, run in latest.items()
+            if key in own or run[0].created_ns > renewed_ns.get(key, 0)
+            for entry in run
+        ]
+        for latest, own in zip(runs, renewed, strict=True)
+    ]
+
+
 def add_recorded(process: Process, entries: list[Entry]) -> None:
     by_name: dict[str, list[Group]] = {}
     for group in process.groups:
@@ -43,8 +69,6 @@ def add_recorded(process: Process, entries: list[Entry]) -> None:
         operation.peer = members[peer] if peer is not None and peer < len(members) else None
         operation.site, operation.thread = _site(process, entry.frames, sites), entry.thread
         if not operation.counted_apart:
-            if entry.seq < group.issued:  # what came before belongs to a destroyed group of the same name
-                histories[group.id].clear()
             group.issued = entry.seq
         group.label, group.numbering = entry.label, "recorder"
         histories[group.id].append(operation)
@@ -105,6 +129,15 @@ def add_unrecorded_wait(process: Process, stack: Stack, state: TorchState, since
         return
     world.issued = 1
     _append(process, Operation(name, world.id, 1, "blocked", since_ns, from_python=False, awaited=True), stack)
+
+
+def release_early_links(process: Process, source_text: Callable[[Frame], str]) -> None:
+    """The recorder cannot tell a send or receive that is waited for from one that was only posted."""
+    last_finished_ns = max((op.entered_ns for op in process.operations if op.state == "finished"), default=0)
+    may_wait = any(may_synchronise(stack.frames, source_text) and not stack.has_moved for stack in process.stacks)
+    for op in process.operations:
+        if op.counted_apart and op.state == "issued" and (op.entered_ns < last_finished_ns or not may_wait):
+            op.awaited = False
 
 
 def add_setup_calls(process: Process, state: TorchState, blocked: SetupCall | None, frames: Frames) -> None:

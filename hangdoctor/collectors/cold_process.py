@@ -20,7 +20,8 @@ from hangdoctor.collectors.stack_trail import StackTrail
 from hangdoctor.collectors.symbols import as_seen_by, mapped_files
 from hangdoctor.collectors.torch_state import TorchState, read_environment, read_torch_state
 from hangdoctor.model.code import Frame, Stack
-from hangdoctor.model.snapshot import Gap, Process
+from hangdoctor.model.operations import SetupCall
+from hangdoctor.model.snapshot import Ending, Gap, Process
 
 _STACKS_S = 2.0
 _MAX_LOCAL = 200
@@ -87,7 +88,15 @@ class ColdProcess:
 
     def finish(self) -> None:
         """Reads what must be as fresh as the last look."""
-        self.process.observed_ns = time.time_ns()
+        self.process.observed_ns = now_ns = time.time_ns()
+        stat = procfs.read_stat(self.seen.pid)
+        if stat is None or stat.has_ended or stat.start_ticks != self.seen.stat.start_ticks:
+            self.process.ending = (
+                procfs.ending_from_status(stat.wait_status, now_ns) if stat and stat.has_ended else Ending(now_ns)
+            )
+            self.process.started_ns, self.process.stacks, self.looks = 0, [], []
+            self.gaps = {"history": Gap("the history", "it ended while it was watched", self.seen.pid)}
+            return
         self.process.stopped_by = None if None in self._stopped_by else next(iter(self._stopped_by), None)
         if self.seen.has_torch:
             with self._noting("process groups"):
@@ -119,15 +128,21 @@ class ColdProcess:
 
     def build_history(self, since_ns: int, has_recorder: bool, source_text: Callable[[Frame], str]) -> None:
         process, state = self.process, self.state
+        if process.ending:
+            return
         process.groups = [group for groups in state.groups.values() for group in groups]
         process.history_unread = not self._has_state or not (self.looks or process.stopped_by)
         if has_recorder:
             cold_history.add_recorded(process, self.entries or [])
+            cold_history.release_early_links(process, source_text)
         for group in () if has_recorder else process.groups:
             group.numbering = "stacks"
         setups = ((blocked_calls.blocked_setup(look, self._python, since_ns), look.stack) for look in self.looks)
         setup, frames = next(((call, stack.frames) for call, stack in setups if call), (None, ()))
         cold_history.add_setup_calls(process, state, setup, frames)
+        if self.entries and not state.groups and not setup:
+            at_ns = self.entries[-1].created_ns
+            process.setup_calls.append(SetupCall("destroy_process_group", "finished", at_ns, whole_job=True))
         if setup or not state.groups:
             return
         for look in self.looks:

@@ -22,7 +22,7 @@ def _has_joined(cold: ColdProcess) -> bool:
     """A fork inherits the groups, but not their threads."""
     threads = cold.process.threads
     has_threads = len(threads) >= _BACKEND_THREADS or any(_BACKEND_THREAD.search(thread.name) for thread in threads)
-    is_copy = cold.seen.stat.forked and not has_threads
+    is_copy = cold.seen.stat.forked and not has_threads and not cold.process.ending
     return not _is_loader(cold) and (_is_in_setup(cold) or (bool(cold.state.groups) and not is_copy))
 
 
@@ -37,7 +37,13 @@ def _launched_rank(cold: ColdProcess) -> int | None:
 
 
 def _choose_ranks(host: Host, colds: Mapping[int, ColdProcess], candidates: set[int]) -> list[ColdProcess]:
-    joined = {pid for pid in candidates if _has_joined(colds[pid])}
+    # Of processes with the very same groups and rank, the later ones are forks with threads of their own.
+    eldest = {
+        (cold.state.rank, *cold.state.groups) if cold.state.rank is not None else cold.seen.pid: cold.seen.pid
+        for cold in sorted(colds.values(), key=lambda cold: (cold.seen.stat.start_ticks, cold.seen.pid), reverse=True)
+        if cold.seen.pid in candidates and _has_joined(cold)
+    }
+    joined = set(eldest.values())
     above = {pid: [parent.pid for parent in host.ancestors(colds[pid].seen)] for pid in candidates}
     launchers = {parent for pid in joined for parent in above[pid]}
     parents = {above[pid][0] for pid in joined if above[pid]}

@@ -67,6 +67,15 @@ def _network_of(pid: int) -> str:
         return ""
 
 
+def _connections(pid: int) -> list[Hashable]:
+    """Each is equal at both of its ends."""
+    try:
+        links = psutil.Process(pid).net_connections("tcp")
+    except psutil.Error:
+        return []
+    return [(_network_of(pid), frozenset((link.laddr, link.raddr))) for link in links if link.raddr]
+
+
 class Host:
     def __init__(self) -> None:
         stats = {pid: stat for pid in psutil.pids() if pid != os.getpid() and (stat := procfs.read_stat(pid))}
@@ -90,9 +99,13 @@ class Host:
             yield key, _network_of(seen.pid)  # every container may use the same port
         elif "PMI_RANK" in seen.environment or rank_clues.title_axes(seen.command) is not None:
             yield "siblings", parent and parent.pid
-        else:  # multiprocessing's workers, or ranks started by hand
-            is_worker = seen.stat.forked or any("multiprocessing" in argument for argument in seen.command)
-            yield "siblings", seen.stat.parent_pid, None if is_worker else seen.script or seen.pid
+        elif seen.stat.forked or any("multiprocessing" in argument for argument in seen.command):
+            yield "siblings", seen.stat.parent_pid
+        else:  # ranks started by hand, or separate runs that each have workers
+            yield from ((seen.script, link) for link in _connections(seen.pid))
+            if seen.script and not any(child.may_be_rank for child in self.descendants(seen.pid)):
+                yield "siblings", seen.stat.parent_pid, seen.script
+            return
         if parent and parent.may_be_rank and (not key or key == rank_clues.launch_key(parent.environment)):
             yield parent.pid
 

@@ -20,25 +20,25 @@ _GIL_HELD_AFTER_S = 1.0
 class LiveJournal:
     def __init__(self, path: Path) -> None:
         """Asks the agent at once, so that its silence has lasted long enough by the time that it is read."""
-        self.path = path
-        with contextlib.closing(JournalFile(path, writable=True)) as file:
-            self.identity = read_identity(file)
-            can_answer = self.identity.answers and not self.identity.leaving_ns
-            self._question, self._asked_s = control.ask(file, False) if can_answer else 0, time.monotonic()
+        self.path, self._file = path, JournalFile(path, writable=True)  # kept open, since it goes when the job does
+        self.identity = read_identity(self._file)
+        can_answer = self.identity.answers and not self.identity.leaving_ns
+        self._question, self._asked_s = control.ask(self._file, False) if can_answer else 0, time.monotonic()
 
     def read(self, outside: Process) -> Process:
         """With what was seen of the process from outside, whose pids are this namespace's."""
-        with contextlib.closing(JournalFile(self.path)) as file:
-            left_s = self._asked_s + _GIL_HELD_AFTER_S - time.monotonic()
-            answered = bool(self._question) and wait_until(lambda: file.header().answered >= self._question, left_s)
-            process = read_journal(file, self.identity, load_observed(file), time.time_ns(), counters_fresh=answered)
-            process.stacks = outside.stacks or (
-                agent_stacks.read_answer(file, self.identity.main_thread) if answered else []
-            )
+        file, left_s = self._file, self._asked_s + _GIL_HELD_AFTER_S - time.monotonic()
+        answered = bool(self._question) and wait_until(lambda: file.header().answered >= self._question, left_s)
+        process = read_journal(file, self.identity, load_observed(file), time.time_ns(), counters_fresh=answered)
+        process.ending, process.stacks = process.ending or outside.ending, outside.stacks
+        if answered and not process.stacks and not process.ending:
+            process.stacks = agent_stacks.read_answer(file, self.identity.main_thread)
         for name in ("pid", "parent_pid", "role", "stopped_by", "busy_ns", "threads", "pressure", "forked", "command"):
             setattr(process, name, getattr(outside, name))
         process.environment = outside.environment
-        process.gil_held = bool(self._question) and not answered and not process.stopped_by
+        process.gil_held = (
+            bool(self._question) and not answered and not (process.stopped_by or process.ending or process.leaving_ns)
+        )
         return process
 
 

@@ -13,6 +13,8 @@ from hangdoctor.collectors import cgroups, secrets
 from hangdoctor.model.snapshot import Ending
 
 _PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
+_BUSY_CORES = 0.1
+_BUSY_BYTES_PER_S = 64 << 10
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
@@ -137,6 +139,10 @@ def read_launch(pid: int) -> tuple[list[str], dict[str, str]]:
 class Usage(NamedTuple):
     cpu_s: float
     io_bytes: int
+
+    def shows_work_since(self, before: "Usage", seconds: float) -> bool:
+        cores, bytes_per_s = (self.cpu_s - before.cpu_s) / seconds, (self.io_bytes - before.io_bytes) / seconds
+        return cores > _BUSY_CORES or bytes_per_s > _BUSY_BYTES_PER_S
 
 
 def read_usage(pid: int, tree: ProcessTree) -> Usage:

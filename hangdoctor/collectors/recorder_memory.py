@@ -21,10 +21,12 @@ _MAX_RECORDERS = 8
 _ATTEMPTS = 3
 _REGISTRY_FIRST_NODE, _REGISTRY_NODE_VALUE = 16, 40  # libstdc++'s unordered_map<string, T*>
 _STRING_SIZE = 32
+_GROUP_SERIAL_AFTER_EPOCH = 8
 
 
 class Entry(NamedTuple):
     group: str
+    group_serial: int
     label: str
     name: str
     seq: int
@@ -106,6 +108,7 @@ class RecorderReader:
         sizes = iter(numbers(at.sizes))
         return Entry(
             group=string(at.group_name),
+            group_serial=word(content, at.entry_epoch + _GROUP_SERIAL_AFTER_EPOCH),
             label=string(at.group_name - _STRING_SIZE),
             name=string(at.name),
             seq=word(content, at.collective_seq),

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from hangdoctor.collectors import cold_roles, live_journals, procfs
+from hangdoctor.collectors.cold_history import without_destroyed_groups
 from hangdoctor.collectors.cold_process import ColdProcess
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.discovery import Host, Seen
 from hangdoctor.collectors.host import read_host
-from hangdoctor.coordinator import close_look
+from hangdoctor.coordinator import close_look, settings
 from hangdoctor.coordinator.patience import patience_from_history
 from hangdoctor.model.code import Frame
 from hangdoctor.model.diagnosis import Diagnosis
@@ -24,7 +25,6 @@ _MAX_CHILDREN = 64
 _NATIVE_S = 3.0
 _NATIVE_RANKS = 2
 _NATIVE_AT_ONCE = 8
-_BUSY_CORES = 0.1
 
 
 def find_job(host: Host, pids: Sequence[int]) -> list[Seen]:
@@ -76,14 +76,14 @@ class Attachment:
                 self._journals[cold.seen.pid] = live_journals.LiveJournal(path)
 
     def _watch(self, seconds: float) -> None:
-        usage = {pid: procfs.read_usage(pid, self._host.tree).cpu_s for pid in self._candidates}
+        usage = {pid: procfs.read_usage(pid, self._host.tree) for pid in self._candidates}
         conditions, start = close_look.ConditionWatch(self._snapshot.processes), time.monotonic()
         for look in range(_LOOKS):
             time.sleep(max(0, start + seconds * look / (_LOOKS - 1) - time.monotonic()))
             self._tell(f"watching {len(self._colds)} processes: look {look + 1} of {_LOOKS}")
             self._each("Python stacks", ColdProcess.look if look else self._open)
-        for pid, cpu_s in usage.items():
-            if procfs.read_usage(pid, self._host.tree).cpu_s - cpu_s > _BUSY_CORES * seconds:
+        for pid, before in usage.items():
+            if procfs.read_usage(pid, self._host.tree).shows_work_since(before, seconds):
                 self._colds[pid].process.busy_ns = time.time_ns()
         conditions.finish(self._snapshot)
         self._each("the Flight Recorder", ColdProcess.finish)
@@ -105,8 +105,9 @@ class Attachment:
             line = snapshot.sources.get(frame.file, {}).get(frame.line)
             return line.text if line else ""
 
-        has_recorder = all(cold.entries is not None for cold in ranks if cold.state.groups)
-        for cold in ranks:
+        has_recorder = all(cold.entries is not None for cold in ranks if cold.state.groups and not cold.process.ending)
+        for cold, entries in zip(ranks, without_destroyed_groups([cold.entries or [] for cold in ranks]), strict=True):
+            cold.entries = sorted(entries, key=lambda entry: entry.created_ns)
             cold.build_history(since_ns, has_recorder, source_text)
         snapshot.processes += cold_roles.departed_ranks(self._host, ranks, snapshot.gaps) if ranks else []
 
@@ -123,7 +124,12 @@ class Attachment:
             if keep_locals:
                 cold.keep_locals()
         snapshot.processes.sort(key=lambda process: (process.role != "rank", process.rank or 0, process.pid))
-        snapshot.patience = Patience(patience_from_history(snapshot.ranks, seconds), chosen_by_user=True)
+        chosen = settings.merge(
+            [settings.from_environment(cold.environment)[0] for cold in ranks[:1]]
+            + [journal.identity.options for journal in self._journals.values()]
+        )
+        stall_after_s = max(patience_from_history(snapshot.ranks, seconds), chosen.stall_after or 0)
+        snapshot.patience = Patience(stall_after_s, True, chosen.phase_budgets)
         snapshot.watched_s, snapshot.name = seconds, close_look.job_name(snapshot)
         return close_look.add_sources(snapshot)
 

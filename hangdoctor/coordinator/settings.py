@@ -29,12 +29,12 @@ def parse_budgets(pairs: Iterable[str]) -> dict[str, str]:
     return budgets
 
 
-def from_environment() -> tuple[dict[str, object], list[str]]:
+def from_environment(environment: Mapping[str, str] = os.environ) -> tuple[dict[str, object], list[str]]:
     """Returns the good options, and a complaint for each bad one."""
     options, complaints = {}, []
     for name in Settings.__struct_fields__:
         variable = f"HANGDOCTOR_{name.upper()}"
-        if text := os.environ.get(variable):
+        if text := environment.get(variable):
             try:
                 value: Any = parse_budgets(text.split(",")) if name == "phase_budgets" else text
                 options.update(checked(**{name: value}))

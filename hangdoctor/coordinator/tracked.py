@@ -20,8 +20,6 @@ from hangdoctor.model.snapshot import Gap, Phase, Process
 _GIL_HELD_AFTER_S = 1.0
 _DUMP_TAKES_S = 2.0
 _STALE_HEARTBEAT_NS = 500_000_000
-_BUSY_CORES = 0.1
-_BUSY_BYTES_PER_S = 64 << 10
 _USAGE_WINDOW_S = (0.4, 30.0)
 
 
@@ -124,10 +122,9 @@ class TrackedProcess:
         if self._usage and now - self._usage[0] < _USAGE_WINDOW_S[0]:
             return
         usage = procfs.read_usage(self.pid, tree)
-        if self._usage and (elapsed := now - self._usage[0]) < _USAGE_WINDOW_S[1]:
-            cores = (usage.cpu_s - self._usage[1].cpu_s) / elapsed
-            if cores > _BUSY_CORES or usage.io_bytes - self._usage[1].io_bytes > _BUSY_BYTES_PER_S * elapsed:
-                self.busy_ns = time.time_ns()
+        then, before = self._usage or (now, usage)
+        if 0 < now - then < _USAGE_WINDOW_S[1] and usage.shows_work_since(before, now - then):
+            self.busy_ns = time.time_ns()
         self._usage = now, usage
 
     def stopped_by(self, now_ns: int) -> str | None:

@@ -152,8 +152,11 @@ def _tie(graph: WaitGraph, late: dict[int, Wait]) -> Draft:
     draft = Draft(
         "undecided", "possible", [], set(late), wait.since_ns, _headline(sorted(late), wait), group=wait.group
     )
-    draft.evidence = ["Each of them waits for something that another rank may owe it, so none is blamed."]
-    draft.advice = ["Compare the lines at which they stand: which of them should have served the other?"]
+    draft.evidence = [
+        words.sentence(f"{words.do(late, 'waits')} for something that another rank may owe, so no rank is blamed")
+    ]
+    draft.advice = ["Read the lines at which the ranks stand, and look at the rank that should have served that wait."]
+    draft.involved |= {number for number in graph.job.ranks if not graph.waits[number] and number not in graph.ends}
     draft.explain(explain_ranks(graph.job, sorted(late), wait.group))
     return draft
 
@@ -170,7 +173,9 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         secondary = {n for n, wait in late.items() if is_secondary(job, job.ranks[n], wait.group)}
         if explained or len(secondary) < len(late):
             late = {number: wait for number, wait in late.items() if number not in secondary}
-        elif len(late) > 1 and is_secondary is activity.may_wait_for_a_peer:
+        elif is_secondary is activity.may_wait_for_a_peer and (
+            len(late) > 1 or any(activity.waits_for_a_peer(job, job.ranks[n], w.group) for n, w in late.items())
+        ):
             yield _tie(graph, late)
             return
     for in_setup in (True, False):

@@ -49,6 +49,9 @@ def _draft(graph: WaitGraph, ends: list[End], waits: list[Wait]) -> Draft:
     group = waits[0].group if waits else None
     draft = Draft("exited", confidence, culprits, set(culprits), ends[0].at_ns, headline.rstrip(","), group=group)
     draft.explain(explain_ranks(graph.job, culprits, group, exited=True))
+    if len(ends) > 1 and not any(end.rank.process.started_ns for end in ends):
+        draft.culprits = []
+        draft.evidence.append("Nothing shows which of them ended first, so none is blamed.")
     if followers := [number for number, end in graph.ends.items() if end.standing == "consequence"]:
         draft.evidence.append(words.sentence(f"{name_ranks(followers)} ended only as a result"))
     return draft
@@ -60,7 +63,9 @@ def _waits_on(graph: WaitGraph, ends: list[End]) -> list[Wait]:
 
 
 def _crashes(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    # Of one that left no history, only a wait on it shows that it had not simply finished.
     ends = [graph.ends[number] for number in sorted(graph.crashed)]
+    ends = [end for end in ends if end.rank.process.started_ns or _waits_on(graph, [end])]
     # A mismatch explains an abort or an exception, but not a kill from outside.
     if not ends or (graph.crashed & explained and not any(end.how == "SIGKILL" for end in ends)):
         return

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis import activity
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft
 from hangdoctor.analysis.ends import is_communication_error
@@ -53,11 +54,29 @@ def _from_waits(graph: WaitGraph, stuck: list[Wait]) -> Draft:
     return draft
 
 
+def _all_wait_unseen(graph: WaitGraph) -> Draft | None:
+    """With no agent, gloo's isend and irecv leave no trace but a line that waits."""
+    job = graph.job
+    threads = [rank.process.thread_of(rank.stack(0)) for rank in job.ranks.values()]
+    is_whole = 1 < len(job.ranks) == job.world_size and not any(thread is None or thread.has_run for thread in threads)
+    if not (
+        job.snapshot.watched_s and is_whole and all(activity.waits_for_a_peer(job, r, None) for r in job.ranks.values())
+    ):
+        return None
+    draft = Draft("undecided", "possible", [], set(job.ranks), 0, "every rank waits for a peer, and none is running")
+    draft.evidence = ["What they wait for is not on record, as with isend and irecv on gloo."]
+    draft.advice = ["Check that each receive has its send. Under `hangdoctor run`, both are recorded."]
+    return draft
+
+
 def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     if explained or graph.crashed:
         return
     if stuck := sorted((w for w in graph.all_waits() if _is_stuck(graph, w)), key=lambda wait: wait.since_ns):
         yield _from_waits(graph, stuck)
+        return
+    if draft := _all_wait_unseen(graph):
+        yield draft
         return
     failed = [
         (end, error)
