@@ -358,3 +358,31 @@ def test_receive_on_a_device_counts_only_where_the_host_may_wait_for_it(line, is
     process = Process(1, 9, operations=[receive], stacks=[Stack(1, (Frame("/app/train.py", 1, "step"),))])
     cold_history.release_early_links(process, lambda frame: line)
     assert receive.awaited == is_awaited
+
+
+def test_pipeline_server_whose_driver_listens_on_a_thread_is_idle(start):
+    def job(rank):
+        ready(rank)
+        if rank == 0:
+            threading.Thread(target=dist.recv, args=(torch.ones(1), 2)).start()
+            Queue().get()
+        dist.recv(torch.ones(1), rank - 1)
+
+    assert start(job, run=None).attach()[0].state == "idle"
+
+
+@pytest.mark.parametrize(("how", "env"), [("links", {}), ("subgroup", NO_RECORDER)])
+def test_ranks_that_are_busy_with_each_other_off_the_record(start, how, env):
+    def job(rank, how):
+        pair = dist.new_group([0, 2])
+        steps(4)
+        ready(rank)
+        while rank != 1:
+            time.sleep(0.2 * (rank == 2 or how == "subgroup"))
+            if how == "subgroup":
+                dist.all_reduce(torch.ones(1), group=pair)
+            else:
+                dist.send(torch.ones(1), 0) if rank else dist.recv(torch.ones(1), 2)
+        dist.barrier()
+
+    assert start(job, run=None, env=env, how=how).attach()[0].state == "healthy"

@@ -12,6 +12,7 @@ import time
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 from support.in_job import ready, steps
 from support.jobs import HANGDOCTOR, Job, attach, cli, lines, needs, sole_finding, wait_for, without_ptrace, words
@@ -123,6 +124,11 @@ def test_titles_and_arguments_give_a_rank_only_where_it_is_certain():
     assert [rank_clues.from_arguments(["python", *flag]) for flag in flags] == [3, 4, None, None]
 
 
+def heed_ctrl_c():
+    """A shell starts a background job, such as this test run may be, with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def only_programs(folder, *names):
     for name in names:
         (folder / name).symlink_to(shutil.which(name))
@@ -151,7 +157,9 @@ def test_job_is_never_left_stopped(tmp_path, interruption):
     (tmp_path / "eu-stack").chmod(0o700)
     ranks = [psutil.Process(pid) for pid in native_ranks(MPICH)]
     command = [*HANGDOCTOR, "attach", str(ranks[0].pid), "--watch=1"]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True, stdout=-1) as attaching:
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, start_new_session=True, stdout=-1, preexec_fn=heed_ctrl_c
+    ) as attaching:
         wait_for(lambda: ranks[0].status() == "stopped")
         if interruption:
             os.killpg(attaching.pid, interruption)
@@ -245,3 +253,13 @@ def test_ranks_started_by_hand_with_children_of_their_own(tmp_path):
         jobs.append(Job(tmp_path / place, job, 1, launcher=None, run=None, env={"PLACE": place}))
     jobs[1].settle()
     sole_finding(attach(tmp_path, jobs[0].pids[0], "--no-pause")[0], "absent", [1])
+
+
+def test_front_end_with_its_engine_under_it(start):
+    def job():
+        if len(sys.argv) == 1:
+            torch.ones(1), subprocess.run([sys.executable, "job.py", "engine"])
+        for index in range(2):
+            multiprocessing.Process(target=join_backwards, args=(index,)).start()
+
+    sole_finding(start(job, 2, launcher=None, run=None).attach("--no-pause")[0], "absent", [1])

@@ -249,3 +249,50 @@ def test_timeout_of_the_job_itself_blames_the_late_rank_and_not_the_first_to_die
         dist.all_reduce(torch.ones(4), group=group)
 
     start(job, launcher="torchrun", run=["--stall-after=1000"]).finding("absent", [1])
+
+
+def test_driver_that_went_back_to_its_queue_between_header_and_payload(start):
+    def job(rank):
+        requests = Queue()
+        for request in range(5):
+            requests.put(request)
+        while True:
+            request = None if rank else requests.get()  # culprit
+            dist.broadcast(torch.ones(1), src=0)
+            if request != 4:
+                dist.broadcast(torch.ones(9), src=0)
+                steps(1)
+
+    job = start(job, 2)
+    assert lines(job.finding("absent", [0])) == {job.line()}
+
+
+def test_majority_in_a_handler_is_not_blamed_for_the_rank_that_left_it(start):
+    def job(rank):
+        try:
+            raise MemoryError
+        except MemoryError:
+            if rank != 1:
+                dist.barrier()
+        steps(1)
+
+    start(job).finding("mismatch", [])
+
+
+def test_tags_that_differ(start):
+    def job(rank):
+        dist.recv(torch.ones(1), 0, tag=6) if rank else dist.send(torch.ones(1), 1, tag=5)
+
+    assert "sends with tag 5, and rank 1 receives with tag 6" in words(start(job, 2).finding("deadlock", []))
+
+
+def test_groups_of_one_name_that_may_connect_to_each_other(start):
+    def job(rank):
+        if rank < 2:
+            dist.all_reduce(torch.ones(4), group=dist.new_group([0, 1]))
+        second = dist.new_group([1, 2])
+        if rank:
+            dist.all_reduce(torch.ones(4), group=second)
+        dist.barrier()
+
+    start(job).finding("init", [2])

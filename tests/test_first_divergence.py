@@ -180,3 +180,15 @@ def test_rank_that_timed_out_and_cleans_up_is_a_victim(start):
             dist.barrier()
 
     start(job, 2, run=["--stall-after=4"]).finding("absent", [1])
+
+
+def test_call_under_a_condition_inside_the_loop_is_no_uneven_batch_count(start):
+    def job(rank):
+        last_saved = 3 * rank
+        for step in range(20):
+            sync()
+            if step - last_saved == 9:
+                dist.barrier()
+
+    said = words(start(job, 2).finding("mismatch", []))
+    assert "under `if step - last_saved == 9`" in said and "left the loop" not in said

@@ -1,5 +1,6 @@
 """Jobs that look like a fault, and are none."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -24,7 +25,7 @@ def spin(seconds):
         pass
 
 
-@pytest.mark.parametrize("sign", ["queue", "idle", "pending"])
+@pytest.mark.parametrize("sign", ["queue", "idle", "pending", "condition", "polling"])
 def test_server_whose_workers_are_parked(start, sign):
     def job(rank, sign):
         requests = Queue()
@@ -32,6 +33,12 @@ def test_server_whose_workers_are_parked(start, sign):
         for step in range(5):
             if (rank, step, sign) == (0, 4, "queue"):
                 requests.get()
+            elif (rank, step, sign) == (0, 4, "condition"):
+                with (arrival := threading.Condition()):
+                    arrival.wait(5)
+            elif (rank, step, sign) == (0, 4, "polling"):
+                while requests.empty():
+                    time.sleep(0.01)
             elif (rank, step, sign) == (0, 4, "idle"):
                 with hangdoctor.idle():
                     time.sleep(5)
@@ -41,7 +48,7 @@ def test_server_whose_workers_are_parked(start, sign):
             dist.broadcast(torch.ones(1), src=0)
             steps(1)
 
-    start(job, sign=sign).assert_healthy()
+    start(job, 2, sign=sign).assert_healthy()
 
 
 def test_arguments_that_may_differ(start):
@@ -228,3 +235,19 @@ def test_job_that_is_told_to_stop(start, told):
     os.kill(job.process.pid if told == "run" else int(job.stdout.split()[0]), signal.SIGTERM)
     assert job.wait() != 0
     assert not job.bundles, job.stderr
+
+
+def test_asyncio_driver_that_runs_its_steps_in_a_pool(start):
+    def job(rank):
+        def step():
+            dist.broadcast(torch.ones(1), src=0)
+            steps(1)
+
+        async def serve():
+            for pause in (0, 0, 0, 0, 5):
+                await asyncio.sleep(pause)
+                await asyncio.to_thread(step)
+
+        [step() for _ in range(5)] if rank else asyncio.run(serve())
+
+    start(job, 2).assert_healthy()

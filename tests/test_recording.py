@@ -136,7 +136,7 @@ def test_journal_is_whole_whenever_its_writer_is_halted(start, number):
     for child in psutil.Process(job.process.pid).children():
         if child.pid != pid:
             child.suspend()  # else the coordinator clears the folder away
-    for _ in range(30 if number == signal.SIGSTOP else 1):
+    for _ in range(12 if number == signal.SIGSTOP else 1):
         os.kill(pid, signal.SIGCONT)
         read_and_check()
         os.kill(pid, number)

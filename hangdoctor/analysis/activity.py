@@ -18,7 +18,8 @@ _INPUT_FUNCTIONS = {
     "socketserver.py": ("serve_forever", "handle_request"),
 }
 # C functions leave no frame, so only the calling line shows them.
-_INPUT_CALL = re.compile(r"\.(recv\w*|accept|select|poll)\(|\binput\(|\bstdin\b|(\bq|(?i:queue)\w*)\.get\(")
+_INPUT_CALL = re.compile(r"(?<!dist)\.(recv\w*|accept|select|poll)\(|\binput\(|\bstdin\b|(\bq|(?i:queue)\w*)\.get\(")
+_NO_INPUT_YET = re.compile(r"(?i)\.empty\(|not \S*(\.poll\(|queue|request|inbox)")
 _PEER_CALL = re.compile(r"(?i)store\w*\.(get|wait)\(|barrier\w*(\.wait)?\(")
 _AWAITS_WORK = re.compile(r"\.wait\(|wait_tensor\(")
 _COMPILERS = re.compile(
@@ -42,7 +43,11 @@ def _stack_waits_for_input(job: Job, stack: Stack) -> bool:
         return False  # torch's DataLoader waits on a queue too
     if not inner:
         in_zmq = caller and "/zmq/" in caller.file and caller.function.startswith(("recv", "poll"))
-        return bool(caller and (in_zmq or _INPUT_CALL.search(job.source_text(caller))))
+        line = job.source(caller) if caller else None
+        polls = line and "sleep(" in line.text and any(_NO_INPUT_YET.search(test) for _, test in line.loops[-1:])
+        return bool(in_zmq or polls or (line and _INPUT_CALL.search(line.text)))
+    if all(frame.file.endswith("/threading.py") for frame in inner):  # a Condition, as in a queue of the job's own
+        return [frame.function for frame in inner] in (["wait"], ["wait", "wait_for"])
     if any("/asyncio/" in frame.file for frame in inner):  # uvloop's whole loop is in C
         return inner[0].file.endswith(("/selectors.py", "/asyncio/runners.py"))
     return inner[-1].function in _INPUT_FUNCTIONS.get(inner[-1].file.rpartition("/")[2], ())
@@ -53,6 +58,11 @@ def waits_for_input(job: Job, rank: Rank, group: SharedGroup | None = None) -> b
         return True
     stack = rank.stack(rank.lanes_of(group)[0])
     return bool(stack and not rank.process.gil_held and _stack_waits_for_input(job, stack))
+
+
+def main_thread_waits_for_input(job: Job, rank: Rank) -> bool:
+    stack = rank.stack(0)
+    return bool(stack and _stack_waits_for_input(job, stack))
 
 
 def _is_blocked_on_a_peer(job: Job, rank: Rank, stack: Stack | None) -> bool:

@@ -9,6 +9,7 @@ from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations import Explanation
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.analysis.signatures import family
+from hangdoctor.model.code import Frame, SourceLine
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import Operation
 
@@ -28,6 +29,13 @@ class Side(NamedTuple):
     @property
     def history(self) -> list[Operation]:
         return habits.before(self.rank, self.operation) if self.operation else self.rank.process.operations
+
+    def lines(self, job: Job) -> list[tuple[Frame, SourceLine]]:
+        frames = filter(is_own_code, self.rank.frames(self.operation) if self.operation else ())
+        return [(frame, line) for frame in frames if (line := job.source(frame))]
+
+    def loops(self, job: Job) -> set[tuple[str, int]]:
+        return {(frame.file, start) for frame, line in self.lines(job) for start, _ in line.loops}
 
     def times_called(self, side: "Side") -> int:
         """How often this rank has been at the other side's call site."""
@@ -103,7 +111,8 @@ def _uneven_batches(job: Job, odd: Side, usual: Side) -> Explanation | None:
     rounds = looping.times_called(looping)
     if looping.operation is None or rounds < 2 or rounds < 2 * left.times_called(left):
         return None
-    if not left.times_called(looping):
+    loops = looping.loops(job)
+    if not left.times_called(looping) or (loops and loops <= left.loops(job)):
         return None
     where = words.call_place(looping.rank, looping.operation) or "this call"
     return Explanation(
@@ -112,6 +121,20 @@ def _uneven_batches(job: Job, odd: Side, usual: Side) -> Explanation | None:
         "Give every rank the same number of batches and of calls per batch: pad or drop_last, agree on the "
         "count with an all_reduce first, or wrap a DDP loop in `model.join()`.",
     )
+
+
+def _branch(job: Job, odd: Side, usual: Side) -> Explanation | None:
+    for side, other in ((odd, usual), (usual, odd)):
+        shared = {test for _, line in other.lines(job) for test in line.conditions}
+        own = ((frame, test) for frame, line in side.lines(job) for test in line.conditions[::-1] if test not in shared)
+        if side.operation and (found := next(own, None)):
+            return Explanation(
+                f"Rank {side.rank.number} reached its {side.operation.name} under `if {found[1]}`, at "
+                f"{words.place(found[0])}; {other.name} did not call it there.",
+                "A condition around a collective must come out the same on every rank, and nothing inside it may "
+                "leave early on some of them.",
+            )
+    return None
 
 
 def _skipped_call(job: Job, odd: Side, usual: Side) -> Explanation | None:
@@ -132,6 +155,7 @@ _CAUSES: tuple[Callable[[Job, Side, Side], Explanation | None], ...] = (
     _starved_expert,
     _unused_parameter,
     _uneven_batches,
+    _branch,
     _skipped_call,
 )
 

@@ -54,16 +54,24 @@ def _fault_state(graph: WaitGraph, drafts: list[Draft]) -> State:
     return "hung" if (still_waits and any(d.holds_up_job for d in drafts)) or (hangs and not died) else "failed"
 
 
+def _standing_still(graph: WaitGraph) -> set[int]:
+    """Live ranks that were not seen to move, and that do not just wait for one that was."""
+    live = {number: rank for number, rank in graph.job.ranks.items() if not rank.has_ended}
+    moving = {number for number, rank in live.items() if activity.was_seen_moving(graph.job, rank)}
+    return live.keys() - moving - {number for number in graph.behind(moving) if graph.waits[number]}
+
+
 def _glimpsed(graph: WaitGraph, judged: dict[Lateness, list[int]]) -> Iterator[str]:
     """`attach` has seen only a moment of the job, so it also says what it could not settle."""
     job = graph.job
-    still = [n for n, rank in job.ranks.items() if not rank.has_ended and not activity.was_seen_moving(job, rank)]
+    still = _standing_still(graph)
+    late = sorted(still.intersection(judged.get(Lateness.IN_TIME, ())))
     if graph.stopped:
         yield words.sentence(f"{words.do(graph.stopped, 'is', 'are')} stopped; `kill -CONT` resumes a process")
-    elif still and Lateness.IN_TIME in judged:
+    elif late:
         yield (
-            f"{words.do(judged[Lateness.IN_TIME], 'keeps').capitalize()} others waiting, but not yet for the "
-            f"{job.patience_s(job.ranks[judged[Lateness.IN_TIME][0]]):.0f} s that this job's settings or its earlier "
+            f"{words.do(late, 'keeps').capitalize()} others waiting, but not yet for the "
+            f"{job.patience_s(job.ranks[late[0]]):.0f} s that this job's settings or its earlier "
             "waits at that call allow. Attach again after that."
         )
     elif still and not judged:
@@ -79,19 +87,13 @@ def _calm(graph: WaitGraph) -> Diagnosis:
         for lateness, (verb, rest) in _REMARKS.items()
         if lateness in judged
     ]
-    if graph.job.snapshot.watched_s:
-        remarks += _glimpsed(graph, judged)
     if Lateness.UNCLEAR in judged:
         return Diagnosis(state="unknown", remarks=remarks)
     live = [rank for rank in graph.job.ranks.values() if not rank.has_ended]
     all_wait_for_input = bool(live) and all(activity.waits_for_input(graph.job, rank) for rank in live)
     idle = all_wait_for_input or (Lateness.IDLE in judged and Lateness.IN_TIME not in judged)
-    if (
-        graph.job.snapshot.watched_s
-        and not idle
-        and not all(activity.was_seen_moving(graph.job, rank) for rank in live)
-    ):
-        return Diagnosis(state="unknown", remarks=remarks)
+    if graph.job.snapshot.watched_s and not idle and _standing_still(graph):
+        return Diagnosis(state="unknown", remarks=[*remarks, *_glimpsed(graph, judged)])
     return Diagnosis(state="idle" if idle else "healthy", remarks=remarks)
 
 

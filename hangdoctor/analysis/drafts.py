@@ -13,6 +13,7 @@ from hangdoctor.model.diagnosis import Confidence, Finding, Kind, Location, Oper
 from hangdoctor.model.layers import user_frame
 from hangdoctor.model.operations import Operation, SetupCall
 from hangdoctor.model.ranges import name_ranks
+from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
 
 Calls = Mapping[int, Operation | SetupCall]
 _MAX_SENTENCES = 10
@@ -98,6 +99,8 @@ def _doing(graph: WaitGraph, rank: Rank, draft: Draft) -> str:
     last = process.operations[-1] if process.operations else None
     inside = last is not None and last.state == "blocked"
     after = f" {'inside' if inside else 'after'} {words.numbered(rank, last)}" if last else ""
+    if last and draft.group and (group_used := rank.groups.get(last.group)) and group_used is not draft.group:
+        after += f' on group "{group_used.title}"'
     end = graph.ends.get(rank.number)
     if end and end.standing in ("cause", "clean"):
         return f"ended{after}"
@@ -121,6 +124,18 @@ def _merge_repeats(sentences: list[str]) -> list[str]:
     return [*distinct[:_MAX_SENTENCES], f"And {len(distinct) - _MAX_SENTENCES} more like these."]
 
 
+def _admit_thin_evidence(graph: WaitGraph, draft: Draft, waits: list[Wait], waited_s: float) -> None:
+    is_brief = graph.job.snapshot.watched_s and waited_s < SHORTEST_DEFAULT_STALL_S
+    doubts = []
+    if is_brief and waits and draft.kind not in ("mismatch", "exited", "frozen"):
+        doubts.append(f"The wait is known to have lasted only {waited_s:.0f} s; `--watch 30` rules out a short delay.")
+    if any(wait.group and wait.group.is_uncounted for wait in waits) and draft.kind != "frozen":
+        doubts.append("No Flight Recorder could be read, so this rests on stacks and process states.")
+    draft.evidence += doubts
+    if doubts:
+        draft.confidence = "possible" if len(doubts) > 1 or draft.confidence == "possible" else "likely"
+
+
 def finish(graph: WaitGraph, draft: Draft) -> Finding:
     affected = draft.involved | graph.behind(draft.involved) if draft.holds_up_job else set(draft.culprits)
     waits: list[Wait] = [wait for number in sorted(affected) for wait in graph.waits[number]]
@@ -130,9 +145,8 @@ def finish(graph: WaitGraph, draft: Draft) -> Finding:
     waiting = sorted({wait.rank.number for wait in waits} - set(draft.culprits))
     if phases := {phase.name for n in draft.culprits for phase in graph.job.ranks[n].process.phases[-1:]}:
         draft.evidence.append(f"Phase of {name_ranks(draft.culprits)}: {', '.join(sorted(phases))}.")
-    if any(wait.group and wait.group.is_uncounted for wait in waits):
-        draft.confidence = "likely" if draft.confidence == "proven" and draft.kind != "frozen" else draft.confidence
-        draft.evidence.append("No Flight Recorder could be read, so this rests on stacks and process states.")
+    waited_s = max((graph.age_s(wait) for wait in waits if not wait.background), default=0.0)
+    _admit_thin_evidence(graph, draft, waits, waited_s)
     return Finding(
         kind=draft.kind,
         confidence=draft.confidence,
@@ -144,5 +158,5 @@ def finish(graph: WaitGraph, draft: Draft) -> Finding:
         evidence=_merge_repeats(draft.evidence),
         advice=_merge_repeats(draft.advice),
         standings=_standings(graph, draft, affected) if draft.holds_up_job else [],
-        waited_s=round(max((graph.age_s(wait) for wait in waits if not wait.background), default=0.0), 1),
+        waited_s=round(waited_s, 1),
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from hangdoctor.analysis.ends import is_communication_error
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.analysis.signatures import ASPECTS, family
-from hangdoctor.model.code import Frame, RaisedError
+from hangdoctor.model.code import Frame, RaisedError, Stack
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import Operation, SetupCall
 
@@ -15,7 +15,10 @@ Token = Callable[[Rank, Operation], Hashable]
 _GAVE_UP = ("TimeoutError", "Empty", "EOFError", "BrokenPipeError", "ConnectionResetError")
 _REPEATS = 3
 _CONTEXT = 16
-_RANK_TEST = re.compile(r"(?i)(?<![a-z])rank|is_(local_|world_)?(main|master|primary|process_zero|driver)")
+_RANK_TEST = re.compile(
+    r"(?i)(?<![a-z])rank|is_(local_|world_)?(main|master|primary|process_zero|driver)"
+    r"|(?<![\w.])(r|rk|me|my_?id) [!=]= \d"
+)
 
 
 def step_token(rank: Rank, operation: Operation) -> Hashable:
@@ -134,3 +137,20 @@ def stands_under_rank_condition(job: Job, rank: Rank) -> bool:
 
 def _went_well(operation: Operation) -> bool:
     return operation.state in ("finished", "unknown")
+
+
+def left_its_step(source: Rank, stack: Stack | None, waiter: Rank, operation: Operation) -> bool:
+    """The source is back at the top of its loop, and the waiter at a call that comes further down it."""
+    group, history = waiter.groups[operation.group], before(waiter, operation)
+    theirs = group.collectives.get(source.number, {})
+    earlier = (theirs.get(op.seq or 0) for op in history if op.site == operation.site and not op.counted_apart)
+    partners = {source.frames(op)[::-1] for op in earlier if op}
+    last = theirs.get((operation.seq or 0) - 1)
+    if stack is None or last is None or len(partners) != 1 or operation.counted_apart:
+        return False
+    paths = (stack.frames[::-1], source.frames(last)[::-1], partners.pop())
+    for now, issued, due in zip(*([frame for frame in path if is_own_code(frame)] for path in paths), strict=False):
+        if not now == issued == due:
+            same_function = len({(frame.file, frame.function) for frame in (now, issued, due)}) == 1
+            return same_function and now.line < issued.line < due.line
+    return False

@@ -113,21 +113,24 @@ class Rank:
     def stack(self, lane: int) -> Stack | None:
         stacks = self.process.stacks
         own = next((stack for stack in stacks if lane and stack.thread == lane), None)
+        if own and own.frames and own.frames[0].file.endswith("/concurrent/futures/thread.py"):
+            own = None  # a pool's thread between tasks: whoever submits them decides what comes next
         return own or next((stack for stack in stacks if stack.is_main), stacks[-1] if stacks else None)
 
     def lanes_of(self, group: SharedGroup | None) -> list[int]:
-        """The lanes that have used the group, the latest first; failing that, the likeliest one."""
-        operations = self.process.operations[::-1]
+        """The free lanes that have used the group, the latest first; failing that, the likeliest one."""
+        listeners = {self.lane(op.thread) for op in self.process.operations if op.state == "blocked"} - {0}
+        operations = [op for op in reversed(self.process.operations) if op.thread not in listeners]
         used = dict.fromkeys(self.lane(op.thread) for op in operations if self.groups.get(op.group) is group)
         lanes = dict.fromkeys(self.lane(op.thread) for op in operations)
-        return list(used or ([0] if 0 in lanes else lanes) or [self._likeliest_lane(group)])
+        return list(used or ([0] if 0 in lanes else lanes) or [self._likeliest_lane(group, listeners)])
 
-    def _likeliest_lane(self, group: SharedGroup | None) -> int:
+    def _likeliest_lane(self, group: SharedGroup | None, listeners: set[int]) -> int:
         """With no history: the thread that runs the functions from which the peers issue their operations."""
         shared = {
             stack.thread: len({frame.function for frame in stack.frames if is_own_code(frame)} & group.callers)
             for stack in sorted(self.process.stacks, key=lambda stack: not stack.is_main)
-            if group
+            if group and stack.thread not in listeners
         }
         return self.lane(max(shared, key=shared.__getitem__, default=0))
 

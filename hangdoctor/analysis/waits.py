@@ -210,7 +210,12 @@ class WaitFinder:
             since_ns, lane = max(op.entered_ns, op.waited_ns), rank.lane(op.thread)
             later = [other for other in operations if other.entered_ns > since_ns]
             background = lane != 0 and (
-                any(rank.lane(other.thread) != lane for other in later) or _only_listens(rank, lane, operations)
+                any(rank.lane(other.thread) != lane for other in later)
+                or _only_listens(rank, lane, operations)
+                # With no agent, what the main thread sends is not on record.
+                or (
+                    not op.from_python and _receives(rank, op) and activity.main_thread_waits_for_input(self._job, rank)
+                )
             )
             if op.state != "blocked":
                 since_ns = max([since_ns, *(other.entered_ns for other in later if rank.lane(other.thread) == lane)])

@@ -51,7 +51,7 @@ def _list_jobs(as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("pids", metavar="[PID]...", type=click.IntRange(1), nargs=-1)
+@click.argument("pids", metavar="[PID]...", type=int, nargs=-1)
 @out_option
 @json_option
 @click.option(

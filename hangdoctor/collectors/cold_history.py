@@ -12,7 +12,7 @@ from hangdoctor.journal.join import fold_batches
 from hangdoctor.model import torch_names
 from hangdoctor.model.code import Frame, Frames, Stack
 from hangdoctor.model.layers import layer_of
-from hangdoctor.model.operations import UNNAMED, Group, Operation, OperationState, SetupCall
+from hangdoctor.model.operations import POINT_TO_POINT, UNNAMED, Group, Operation, OperationState, SetupCall
 from hangdoctor.model.snapshot import Process
 
 _SYNCHRONISES = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|wait|nonzero)\(|\.to\(.?cpu")
@@ -153,3 +153,16 @@ def add_setup_calls(process: Process, state: TorchState, blocked: SetupCall | No
     if blocked:
         blocked.site, blocked.world_size = _site(process, frames, {}), blocked.world_size or process.world_size
         process.setup_calls.append(blocked)
+
+
+def credit_unseen_partners(ranks: list[Process]) -> None:
+    """Where one rank is seen sending or receiving off the record, any other that runs may be its partner."""
+
+    def uses_links(process: Process) -> bool:
+        frames = (frame for stack in process.stacks for frame in (*stack.frames[:1], *stack.earlier))
+        return bool(process.communicated_ns) and any(frame.function in POINT_TO_POINT for frame in frames)
+
+    for process in ranks if any(map(uses_links, ranks)) else ():
+        main = process.thread_of(None)
+        if main and main.has_run:
+            process.communicated_ns = process.observed_ns

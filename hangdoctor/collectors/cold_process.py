@@ -25,6 +25,7 @@ from hangdoctor.model.snapshot import Ending, Gap, Process
 
 _STACKS_S = 2.0
 _MAX_LOCAL = 200
+_GLOO_WORKER = "pt_gloo_runloop"  # it wakes only for a collective
 _RECORDER = "the Flight Recorder"
 
 
@@ -145,6 +146,8 @@ class ColdProcess:
             process.setup_calls.append(SetupCall("destroy_process_group", "finished", at_ns, whole_job=True))
         if setup or not state.groups:
             return
+        if not has_recorder and any(thread.has_run and thread.name == _GLOO_WORKER for thread in process.threads):
+            process.communicated_ns = process.observed_ns
         for look in self.looks:
             stack, call = look.stack, blocked_calls.blocked_call(look, state, self._python)
             may_wait = not has_recorder and stack.is_main

@@ -31,11 +31,12 @@ def _frames_of(process: Process) -> Iterator[Frame]:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(path: str, modified_ns: int) -> tuple[list[str], list[tuple[range, str]]]:
-    """The file's lines, and the lines that each `if` statement governs, with its test."""
+def _parse(path: str, modified_ns: int) -> tuple[list[str], list[tuple[range, str]], list[tuple[range, str]]]:
+    """The file's lines, and the lines that each `if` and each loop governs, with its test."""
     with tokenize.open(path) as file:
         text = file.read()
     branches: list[tuple[range, str]] = []
+    loops: list[tuple[range, str]] = []
 
     def visit(node: ast.AST) -> None:
         if isinstance(node, ast.If | ast.IfExp):
@@ -44,6 +45,9 @@ def _parse(path: str, modified_ns: int) -> tuple[list[str], list[tuple[range, st
                 parts = branch if isinstance(branch, list) else [branch]
                 if parts:
                     branches.append((range(parts[0].lineno, (parts[-1].end_lineno or 0) + 1), shown))
+        elif isinstance(node, ast.For | ast.AsyncFor | ast.While):
+            span = range(node.lineno, (node.body[-1].end_lineno or 0) + 1)
+            loops.append((span, ast.unparse(node.test) if isinstance(node, ast.While) else ""))
         for child in ast.iter_child_nodes(node):
             visit(child)
 
@@ -53,7 +57,7 @@ def _parse(path: str, modified_ns: int) -> tuple[list[str], list[tuple[range, st
             visit(ast.parse(text))
     except (SyntaxError, RecursionError):  # written for a newer Python
         branches.clear()
-    return text.split("\n"), branches
+    return text.split("\n"), branches, loops
 
 
 def read_sources(processes: Iterable[Process]) -> dict[str, dict[int, SourceLine]]:
@@ -71,13 +75,14 @@ def read_sources(processes: Iterable[Process]) -> dict[str, dict[int, SourceLine
             found = os.stat(here)
             if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_FILE_BYTES:
                 continue
-            lines, branches = _parse(here, found.st_mtime_ns)
+            lines, branches, loops = _parse(here, found.st_mtime_ns)
         except (OSError, SyntaxError, ValueError):
             continue
         sources[path] = {
             number: SourceLine(
                 mask_code(lines[number - 1].strip())[:_MAX_LINE],
                 tuple(mask_code(test)[:_MAX_LINE] for span, test in branches if number in span),
+                tuple((span.start, mask_code(test)[:_MAX_LINE]) for span, test in loops if number in span),
             )
             for number in sorted(numbers)
             if 0 < number <= len(lines)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from hangdoctor.collectors import cold_roles, live_journals, procfs
-from hangdoctor.collectors.cold_history import without_destroyed_groups
+from hangdoctor.collectors.cold_history import credit_unseen_partners, without_destroyed_groups
 from hangdoctor.collectors.cold_process import ColdProcess
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.discovery import Host, Seen
@@ -37,7 +37,8 @@ def find_job(host: Host, pids: Sequence[int]) -> list[Seen]:
             raise InputError(f"there is no running process {pid}; `hangdoctor attach` with no pid lists the jobs")
         family = {pid, *(process.pid for process in host.descendants(pid))}
         own = [job for job in jobs if any(process.pid == pid for process in job)]
-        found = own or [job for job in jobs if any(process.pid in family for process in job)]
+        below = [job for job in jobs if any(process.pid in family for process in job)]
+        found = own if own and len(own[0]) > 1 else below  # a server's front end has its engine under it
         if not seen.is_readable and not own:
             found = [job] if (job := host.unreadable_family(pid)) else found
         if not found and "tritonserver" in seen.program:
@@ -109,6 +110,7 @@ class Attachment:
         for cold, entries in zip(ranks, without_destroyed_groups([cold.entries or [] for cold in ranks]), strict=True):
             cold.entries = sorted(entries, key=lambda entry: entry.created_ns)
             cold.build_history(since_ns, has_recorder, source_text)
+        credit_unseen_partners([cold.process for cold in ranks])
         snapshot.processes += cold_roles.departed_ranks(self._host, ranks, snapshot.gaps) if ranks else []
 
     def take_snapshot(self, seconds: float, keep_locals: bool) -> Snapshot:

@@ -39,7 +39,9 @@ class Stack(Struct, omit_defaults=True):
 class SourceLine(Struct, omit_defaults=True):
     text: str
     conditions: tuple[str, ...] = ()
-    """The tests of the `if` statements around the line, within its function."""
+    """The tests of the `if` statements around the line."""
+    loops: tuple[tuple[int, str], ...] = ()
+    """The first line of each loop around it, outermost first, and the test of a `while`."""
 
 
 class RaisedError(Struct, omit_defaults=True):

@@ -26,8 +26,10 @@ from support.scripts import marked_line, script_of
 
 HANGDOCTOR = [sys.executable, "-m", "hangdoctor"]
 LIMIT_S = float(os.environ.get("TEST_LIMIT_S", 120))
+_PLAIN_LAUNCHER = [sys.executable, str(Path(__file__).with_name("plain_launcher.py"))]
 LAUNCHERS = {
-    "plain": lambda ranks: [sys.executable, str(Path(__file__).with_name("plain_launcher.py")), str(ranks)],
+    "plain": lambda ranks: [*_PLAIN_LAUNCHER, str(ranks)],
+    "forking": lambda ranks: [*_PLAIN_LAUNCHER, "--fork", str(ranks)],
     "torchrun": lambda ranks: [
         *(sys.executable, "-m", "torch.distributed.run"),
         *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"),
@@ -100,7 +102,7 @@ class Job:
         function,
         ranks=3,
         *,
-        launcher="plain",
+        launcher="any",
         run=("--stall-after=2",),
         init=True,
         park=False,
@@ -111,6 +113,8 @@ class Job:
     ):
         """`run` has the flags of `hangdoctor run`; with None the job starts without it."""
         self.folder, self.ranks = folder, ranks
+        if launcher == "any":
+            launcher = "forking" if init and run is not None else "plain"
         self.script = script_of(function, arguments, init and launcher is not None, park)
         (folder / "job.py").write_text(self.script)
         watch = [] if run is None else [*HANGDOCTOR, "run", *run, "--"]

@@ -1,16 +1,33 @@
-"""Starts ranks as srun does: quickly, and leaving the others alone when one dies."""
+"""Starts ranks as srun does, leaving the others alone when one dies.
+
+With --fork the ranks share one import of torch, which halves the time that a test takes.
+"""
 
 import os
+import runpy
 import socket
-import subprocess
 import sys
 
-count, *command = sys.argv[1:]
+forks = sys.argv[1] == "--fork"
+count, *command = sys.argv[1 + forks :]
 with socket.socket() as probe:
     probe.bind(("127.0.0.1", 0))
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": count}
-ranks = [
-    subprocess.Popen([sys.executable, *command], env={**os.environ, **world, "RANK": str(n), "LOCAL_RANK": str(n)})
-    for n in range(int(count))
-]
-sys.exit(max(abs(rank.wait()) for rank in ranks))
+if forks:
+    import gc
+
+    import torch.distributed  # noqa: F401
+
+    gc.freeze()
+pids = []
+for rank in map(str, range(int(count))):
+    if pid := os.fork():
+        pids.append(pid)
+        continue
+    os.environ.update(world, RANK=rank, LOCAL_RANK=rank)
+    if not forks:
+        os.execv(sys.executable, [sys.executable, *command])
+    sys.argv, sys.path[0] = command, os.getcwd()
+    runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
+    sys.exit()
+os._exit(max(abs(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) for pid in pids))

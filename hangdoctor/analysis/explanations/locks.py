@@ -36,11 +36,13 @@ def _python_lock(subject: Subject) -> Explanation | None:
             "If each holds what the other wants, take the locks in the same order everywhere.",
         )
     if any(user_frame(stack.frames) for stack in others):
-        return Explanation(f"{said}.", "One of its other threads holds the lock; their stacks show which.")
+        return Explanation(
+            f"{said}.", "Read its other threads' stacks for the holder, unless this thread took the lock twice."
+        )
     if subject.process.forked:
         return Explanation(
-            f"{said}, and has no other thread to release it. It was forked, so the lock was probably held by a "
-            "thread of its parent at that moment.",
+            f"{said}, and has no other thread to release it. It was forked, so unless it took the lock twice, "
+            "its parent held it at that moment.",
             "Start it with spawn or forkserver, or make the lock anew in os.register_at_fork(after_in_child=...).",
         )
     return Explanation(

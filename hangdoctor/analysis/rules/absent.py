@@ -61,6 +61,9 @@ def _judge_parked(graph: WaitGraph, rank: Rank, wait: Wait) -> Lateness | None:
         return Lateness.IDLE
     if pending or thread_died or process.gil_held or has_finished(rank) or rank.uncaught:
         return None
+    stack = rank.stack(rank.lanes_of(wait.group)[0])
+    if wait.operation and habits.left_its_step(rank, stack, wait.rank, wait.operation):
+        return None
     if pending == 0 or activity.waits_for_input(graph.job, rank, wait.group):
         return Lateness.IDLE
     return None if process.stacks else Lateness.UNCLEAR
@@ -111,6 +114,9 @@ def _headline(culprits: list[int], wait: Wait) -> str:
 def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
     job, first = graph.job, graph.job.ranks[culprits[0]]
     unsure = any(activity.may_wait_for_a_peer(job, job.ranks[n], wait.group) for n in culprits)
+    # With no agent, a rank that runs may be sending and receiving unseen.
+    thread = first.process.thread_of(first.stack(first.lanes_of(wait.group)[0]))
+    unsure = unsure or bool(thread and thread.has_run and not first.process.heartbeat_ns)
     unsure = unsure or bool(graph.waits[first.number]) or wait.is_parked or not first.process.stacks
     kind: Kind = "absent" if wait.operation else "init"
     draft = Draft(
@@ -133,17 +139,14 @@ def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
     draft.advice = [f"Find what keeps {name_ranks(culprits)} from reaching {target or wait.call.name}."]
     if not job.snapshot.watched_s:
         draft.advice[0] += " If it is only slow, raise --stall-after, or use hangdoctor.phase(name, timeout=...)."
+    if wait.is_parked:
+        draft.advice.append("If it only waits for work there, mark that with `with hangdoctor.idle():`.")
     if job.snapshot.post_mortem and not wait.failed and graph.age_s(wait) < SHORTEST_DEFAULT_STALL_S:
         draft.confidence = "possible"
         draft.evidence.append(
             f"The journals end {graph.age_s(wait):.0f} s into the wait, so it may only have been slow."
         )
     draft.explain(explain_ranks(job, culprits, wait.group))
-    if job.snapshot.watched_s and graph.age_s(wait) < SHORTEST_DEFAULT_STALL_S:
-        draft.confidence = "possible" if wait.group and wait.group.is_uncounted else "likely"
-        draft.evidence.append(
-            f"The wait is known to have lasted only {graph.age_s(wait):.0f} s; `--watch 30` rules out a short delay."
-        )
     return draft
 
 

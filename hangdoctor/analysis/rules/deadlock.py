@@ -40,6 +40,16 @@ def _blame(graph: WaitGraph, waits: dict[int, Wait]) -> tuple[list[int], str]:
     return by_habit, "took another order than in earlier steps"
 
 
+def _differing_tags(waits: dict[int, Wait]) -> str | None:
+    for sender, wait in waits.items():
+        send = wait.operation
+        other = waits.get(send.peer) if send and send.name == "send" and send.peer is not None else None
+        receive = other.operation if other and other.group is wait.group else None
+        if send and receive and receive.name == "recv" and receive.peer == sender and receive.tag != send.tag:
+            return f"Rank {sender} sends with tag {send.tag}, and rank {send.peer} receives with tag {receive.tag}."
+    return None
+
+
 def _draft(graph: WaitGraph, cycle: set[int], is_closed: bool) -> Draft | None:
     waits = {}
     for number in sorted(cycle):
@@ -66,7 +76,10 @@ def _draft(graph: WaitGraph, cycle: set[int], is_closed: bool) -> Draft | None:
     ]
     if not culprits:
         draft.evidence.insert(0, "No rank departs from its peers or from its own earlier steps, so none is blamed.")
-    if all(wait.call.name in POINT_TO_POINT for wait in waits.values()):
+    if tags := _differing_tags(waits):
+        draft.evidence.insert(0, tags)
+        draft.advice = ["Give a send and its receive the same tag, or post them in the same order."]
+    elif all(wait.call.name in POINT_TO_POINT for wait in waits.values()):
         draft.advice = [
             "Post sends and receives together with batch_isend_irecv, or let every second rank receive first."
         ]

@@ -47,15 +47,18 @@ def _rendezvous(graph: WaitGraph, call: SetupCall) -> Draft | None:
     return None
 
 
-def _creation_of(wait: Wait) -> SetupCall | None:
-    """The new_group call that the rank is in, or that made a group which a member does not have."""
+def _creations_of(graph: WaitGraph, wait: Wait) -> list[SetupCall]:
+    """The new_group calls that gave the name of the group that the rank is making, or waits on."""
     if isinstance(wait.call, SetupCall):
-        return wait.call if wait.call.name == "new_group" and wait.call.counter is not None else None
-    if wait.group is None or wait.needs.missing <= wait.group.views.keys():
-        return None
-    made = wait.group.first_view
-    calls = wait.rank.process.setup_calls
-    return next((c for c in calls if (str(c.counter), c.generation) == (made.name, made.generation)), None)
+        name = (str(wait.call.counter), wait.call.generation) if wait.call.counter is not None else None
+    elif wait.group and not (wait.needs.missing and wait.needs.missing <= wait.group.views.keys()):
+        name = wait.group.first_view.name, wait.group.first_view.generation
+    else:
+        return []
+    # With nobody missing, another rank's group of the same name may have connected to this one.
+    is_unexplained = not wait.needs.missing and graph.is_overdue(wait)
+    ranks = graph.job.ranks.values() if is_unexplained else [wait.rank] if wait.needs.missing or not wait.group else []
+    return [call for rank in ranks for call in rank.process.setup_calls if (str(call.counter), call.generation) == name]
 
 
 def _skipped_a_call(job: Job, calls: dict[int, SetupCall], sides: list[list[int]]) -> list[int]:
@@ -113,7 +116,9 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
                 yield draft
                 return
             break
-    creations = {(call.counter or 0, call.members): (wait, call) for wait in waits if (call := _creation_of(wait))}
+    creations = {
+        (call.counter or 0, call.members): (wait, call) for wait in waits for call in _creations_of(graph, wait)
+    }
     for _, (wait, call) in sorted(creations.items(), key=lambda item: item[0][0]):
         if draft := _group_creation(graph, wait, call):
             yield draft

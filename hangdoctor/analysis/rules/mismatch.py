@@ -26,7 +26,7 @@ _ADVICE = {
     "output sizes": "Every rank must list the same output sizes; exchange the sizes first.",
     "reduce op": "Pass the same reduce op on every rank.",
 }
-TIE = "The sides are tied and nothing in their history tells which is wrong, so no rank is blamed."
+TIE = "Neither a vote nor their history settles which side is wrong, so no rank is blamed."
 
 
 def _by_marks(job: Job, calls: Calls, sides: list[list[int]]) -> list[int]:
@@ -52,7 +52,7 @@ def _by_habit(job: Job, calls: Calls, found: Disagreement, token: habits.Token) 
 
 def blame(job: Job, calls: Calls, found: Disagreement, token: habits.Token = habits.own_step_token) -> Blame:
     if marked := _by_marks(job, calls, found.sides):
-        return sorted(marked), "proven"
+        return (sorted(marked), "proven") if 2 * len(marked) <= len(calls) else _NOBODY
     # Those whose argument is not on record could turn the vote.
     outvoted = signatures.minority(found.sides) if 2 * len(found.sides[0]) > len(calls) else []
     if outvoted and found.aspect not in ("operation", "call site"):

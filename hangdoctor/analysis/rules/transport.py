@@ -10,6 +10,7 @@ from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Rank
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.operations import UNNAMED
+from hangdoctor.model.ranges import name_ranks
 
 _SETTINGS = "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
 
@@ -55,6 +56,10 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     involved = {wait.rank.number for wait in stuck} | first.needs.inside
     what = f"{words.numbered(first.rank, first.call)}{words.on_group(first.group)}"
     headline = f"every rank entered {what}, and it {'failed' if first.failed else 'never finished'}"
+    if first.group and first.operation and first.needs.inside and not first.operation.counted_apart:
+        headline += (
+            f" on {name_ranks(first.needs.inside)}" if len(first.needs.inside) < len(first.group.members) else ""
+        )
     draft = Draft("transport", "likely", [], involved, first.since_ns, headline, group=first.group)
     draft.divergences = [{wait.rank.number: wait.call for wait in stuck if wait.meeting == first.meeting}]
     draft.evidence = ["The ranks agree on it, so none is blamed: the fault lies below them."]
