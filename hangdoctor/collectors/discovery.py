@@ -106,8 +106,11 @@ class Host:
             if seen.script and not any(child.may_be_rank for child in self.descendants(seen.pid)):
                 yield "siblings", seen.stat.parent_pid, seen.script
             return
-        if parent and parent.may_be_rank and (not key or key == rank_clues.launch_key(parent.environment)):
-            yield parent.pid
+        if parent and parent.may_be_rank:
+            # A rank that set its variables after it started hands them to its children, and /proc shows only theirs.
+            is_heir = not seen.has_torch or parent.stat.forked
+            if not key or is_heir or key == rank_clues.launch_key(parent.environment):
+                yield parent.pid
 
     def jobs(self) -> list[list[Seen]]:
         """Each with the processes that may be its ranks."""

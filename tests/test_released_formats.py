@@ -1,0 +1,72 @@
+"""Files of every released format still open whole. Both fixtures are of `hangdoctor demo uneven-batches`."""
+
+import json
+import random
+import zipfile
+from pathlib import Path
+
+import msgspec
+import pytest
+from click.testing import CliRunner
+from support.jobs import lines, sole_finding
+
+from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.bundle.reader import read_bundle
+from hangdoctor.cli.main import main
+from hangdoctor.collectors.journal_folder import read_folder
+
+FIXTURES = Path(__file__).with_name("fixtures")
+BARRIER_LINE = 20
+
+
+@pytest.fixture
+def journals(tmp_path):
+    with zipfile.ZipFile(FIXTURES / "journals-v1.zip") as archive:
+        archive.extractall(tmp_path)
+    return tmp_path
+
+
+def check(snapshot):
+    finding = sole_finding(diagnose(snapshot), "mismatch", [2])
+    assert lines(finding) == {BARRIER_LINE} and "DDP gradient all_reduce in backward" in finding.headline
+    assert [len(rank.operations) for rank in snapshot.ranks] == [11] * 3
+
+
+def test_bundle_v1():
+    check(snapshot := read_bundle(FIXTURES / "bundle-v1.zip"))
+    with zipfile.ZipFile(FIXTURES / "bundle-v1.zip") as bundle:
+        written = [json.loads(bundle.read(name)) for name in json.loads(bundle.read("manifest.json"))["processes"]]
+    assert json.loads(msgspec.json.encode(snapshot.processes)) == written
+
+
+def test_journals_v1(journals):
+    check(*read_folder(journals))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda content: content[:99_999], "is truncated"),
+        (lambda content: b"text", "not a hangdoctor journal"),
+        (lambda content: content[:8] + b"\2" + content[9:], "upgrade hangdoctor"),
+    ],
+)
+def test_bad_journal_is_named_and_its_rank_is_not_blamed(journals, spoil, said):
+    (pid,) = [rank.pid for rank in read_folder(journals)[0].ranks if rank.rank == 2]
+    (path,) = journals.glob(f"{pid}-*.journal")
+    path.write_bytes(spoil(path.read_bytes()))
+    (snapshot,) = read_folder(journals)
+    assert said in snapshot.gaps[0].why
+    assert not any(finding.culprits for finding in diagnose(snapshot).findings)
+
+
+def test_damaged_journal_never_gives_a_traceback(journals):
+    path, chance = max(journals.glob("*.journal"), key=lambda path: path.stat().st_size), random.Random(0)
+    whole = path.read_bytes()
+    used = [at for at, byte in enumerate(whole) if byte]
+    for _ in range(150):
+        damaged = bytearray(whole)
+        for at in chance.sample(used, 40):
+            damaged[at + chance.randrange(4)] = chance.randrange(256)
+        path.write_bytes(damaged)
+        assert CliRunner().invoke(main, ["analyze", str(journals)], catch_exceptions=False).exit_code in (0, 1, 3)
