@@ -1,10 +1,13 @@
 """Reads another process's memory without pausing it."""
 
+import contextlib
 import os
 import struct
+from collections.abc import Iterator
 
 from hangdoctor.collectors.deadline import Unavailable
 
+_PAGE = 4096
 _MAX_READ = 64 << 20
 
 
@@ -17,11 +20,29 @@ class Memory:
         """Raises PermissionError where ptrace is not allowed."""
         self.pid = pid
         self._fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+        self._pages: dict[int, bytes] | None = None
 
     def close(self) -> None:
         os.close(self._fd)
 
+    @contextlib.contextmanager
+    def holding_pages(self) -> Iterator[None]:
+        """Reads each page once. For data that does not change meanwhile, or is checked afterwards."""
+        self._pages = {}
+        try:
+            yield
+        finally:
+            self._pages = None
+
     def read(self, address: int, size: int) -> bytes:
+        start = address % _PAGE
+        if self._pages is None or not 0 < size <= _PAGE - start:
+            return self._read(address, size)
+        if address - start not in self._pages:
+            self._pages[address - start] = self._read(address - start, _PAGE)
+        return self._pages[address - start][start : start + size]
+
+    def _read(self, address: int, size: int) -> bytes:
         try:
             content = os.pread(self._fd, size, address) if 0 < size <= _MAX_READ else b""
         except (OSError, OverflowError):

@@ -125,12 +125,13 @@ class RecorderReader:
         """None if the ring moved in memory meanwhile. Entries that were overwritten meanwhile are left out."""
         before, size = self._head(address), self._layout.entry_size
         held, found = (before.end - before.begin) // size, {}
-        for age in range(1, min(held, before.made, _NEWEST) + 1):
-            with contextlib.suppress(BadRead, ZeroDivisionError):
-                content = self._memory.read(before.begin + (before.next - age) % before.capacity * size, size)
-                serial = word(content, self._layout.entry_id), word(content, self._layout.entry_epoch)
-                if serial == (before.made - age, before.epoch):
-                    found[serial[0]] = self._entry(content)
+        with self._memory.holding_pages():
+            for age in range(1, min(held, before.made, _NEWEST) + 1):
+                with contextlib.suppress(BadRead, ZeroDivisionError):
+                    content = self._memory.read(before.begin + (before.next - age) % before.capacity * size, size)
+                    serial = word(content, self._layout.entry_id), word(content, self._layout.entry_epoch)
+                    if serial == (before.made - age, before.epoch):
+                        found[serial[0]] = self._entry(content)
         after = self._head(address)
         if (after.begin, after.epoch) != (before.begin, before.epoch):
             return None
@@ -141,7 +142,8 @@ class RecorderReader:
         entries = []
         for address in self._heads():
             copies = (self._copy(address) for _ in range(_ATTEMPTS))
-            if (copy := next((copy for copy in copies if copy is not None), None)) is None:
+            copy = next((copy for copy in copies if copy is not None), None)
+            if copy is None:
                 raise BadRead("the Flight Recorder kept moving while it was read")
             entries += copy
         return sorted(entries, key=lambda entry: entry.created_ns)
