@@ -92,7 +92,7 @@ def add_blocked(process: Process, stack: Stack, call: BlockedCall, since_ns: int
     recorded = next((op for op in own if op.state == "issued" and (op.group in ids or not ids)), None)
     if recorded:
         recorded.recorded_as = recorded.name if recorded.name != call.name else ""
-        recorded.name, recorded.state, recorded.peer = call.name, "blocked", call.peer
+        recorded.name, recorded.state, recorded.peer, recorded.tag = call.name, "blocked", call.peer, call.tag
         recorded.input_splits, recorded.output_splits = call.input_splits, call.output_splits
     elif call.groups:
         group = call.groups[0]
