@@ -158,6 +158,8 @@ def stuck(rank, how):
         *(full_pipe, socket_read, file_lock, stale_build_lock, dead_file_server, compiler, torch_compile, garbage),
         *(long_rollout, thrashing, full_shm),
     )
+    if how == "torch_compile":  # its first use is busy for a long and unknown time
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     steps(9)
     ready(rank)
     next(function for function in hows if function.__name__ == how)() if rank else steps(1)

@@ -10,7 +10,7 @@ from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.diagnosis import Kind
 from hangdoctor.model.ranges import name_ranks
-from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
+from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S, SHORTEST_DEFAULT_STALL_S
 
 
 def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
@@ -25,9 +25,11 @@ def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
     if wait.failed:
         end = graph.ends.get(wait.rank.number)
         return end is not None and end.standing == "consequence"
-    # Nothing shows whether a rank on another node is still starting up.
-    too_soon = wait.operation is None and not graph.job.snapshot.patience.chosen_by_user
-    if wait.is_parked or (too_soon and graph.age_s(wait) < LONGEST_DEFAULT_STALL_S):
+    # Nothing shows whether a rank on another node, or one that has no journal yet, is still starting up.
+    snapshot = graph.job.snapshot
+    grace_s = SHORTEST_DEFAULT_STALL_S if snapshot.patience.chosen_by_user else LONGEST_DEFAULT_STALL_S
+    may_be_starting = wait.operation is None and not snapshot.watched_s and not snapshot.post_mortem
+    if wait.is_parked or (may_be_starting and graph.age_s(wait) < grace_s):
         return False
     return graph.is_overdue(wait)
 
