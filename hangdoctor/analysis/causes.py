@@ -91,9 +91,8 @@ def _starved_expert(job: Job, odd: Side, usual: Side) -> Explanation | None:
 def _unused_parameter(job: Job, odd: Side, usual: Side) -> Explanation | None:
     if usual.operation is None or words.purpose(usual.rank, usual.operation) != words.DDP_GRADIENTS:
         return None
-    loop = habits.loop_of([habits.site_token(odd.rank, op) for op in odd.history]) or [
-        habits.site_token(odd.rank, op) for op in odd.history if odd.times_called(odd) > 1
-    ]
+    tokens = [habits.site_token(odd.rank, op) for op in odd.history]
+    loop = habits.loop_of(tokens) or (tokens if odd.times_called(odd) > 1 else [])
     if odd.operation is None or habits.site_token(odd.rank, odd.operation) not in loop:
         return None
     if words.purpose(odd.rank, odd.operation) == words.DDP_GRADIENTS:

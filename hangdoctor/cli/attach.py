@@ -34,13 +34,14 @@ def _list_jobs(as_json: bool) -> None:
     from hangdoctor.collectors.secrets import mask_command
 
     host = Host()
-    jobs = [{"pids": [seen.pid for seen in job], "command": mask_command(job[0].command)} for job in host.jobs()]
+    jobs = host.jobs()
     if as_json:
-        click.echo(json.dumps({"schema": 1, "jobs": jobs}, indent=2))
+        listed = [{"pids": [seen.pid for seen in job], "command": mask_command(job[0].command)} for job in jobs]
+        click.echo(json.dumps({"schema": 1, "jobs": listed}, indent=2))
         return
     if jobs:
         click.echo(f"{'PID':>8}  {'PROCESSES':>9}  {'MINUTES':>7}  COMMAND")
-    for job in host.jobs():
+    for job in jobs:
         minutes = (time.time() - psutil.boot_time() - job[0].stat.started_s) / 60
         command = printable(" ".join(mask_command(job[0].command)))[:160]
         click.echo(f"{job[0].pid:>8}  {len(job):>9}  {minutes:>7.0f}  {command}")

@@ -53,10 +53,11 @@ def without_destroyed_groups(histories: list[list[Entry]]) -> list[list[Entry]]:
 
 
 def add_recorded(process: Process, entries: list[Entry]) -> None:
+    """The entries come oldest first."""
     by_name: dict[str, list[Group]] = {}
     for group in process.groups:
         by_name.setdefault(group.name, []).append(group)
-    histories: dict[int, list[Operation]] = {group.id: [] for group in process.groups}
+    operations = []
     sites: dict[Frames, int] = {}
     for entry in (entry for entry in entries if entry.group in by_name):
         on_host = entry.name.startswith("gloo:")
@@ -71,8 +72,7 @@ def add_recorded(process: Process, entries: list[Entry]) -> None:
         if not operation.counted_apart:
             group.issued = entry.seq
         group.label, group.numbering = entry.label, "recorder"
-        histories[group.id].append(operation)
-    operations = sorted((op for history in histories.values() for op in history), key=lambda op: op.entered_ns)
+        operations.append(operation)
     process.operations = fold_batches(operations)
     names = {stack.thread: stack.name for stack in process.stacks}
     for operation in process.operations:
