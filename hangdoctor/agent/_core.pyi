@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 def configure(
@@ -16,8 +17,8 @@ def grow(fd: int, /) -> None:
     """Reserves the rest."""
 
 def start_pulse(alarm_signal: int, stacks_fd: int, /) -> None: ...
-def wait_for_question(answered: int, /) -> tuple[int, bool]:
-    """Blocks without the GIL. Returns the question's number and whether it wants torch's dump."""
+def wait_for_question(answered: int, /) -> tuple[int, int]:
+    """Blocks without the GIL. Returns the question's number and its WANT_ flags."""
 
 def post(board: int, text: str, /) -> int:
     """Returns the post's serial, or 0 if it does not fit."""
@@ -32,6 +33,23 @@ def add_group(flags: int, created_ns: int, name: str, members: int, description:
 def close_group(slot: int, /) -> None: ...
 def set_backend_counter(slot: int, counter: int, /) -> None: ...
 def progress(done: int, pending: int, /) -> None: ...
+def requests(
+    arrived: int, finished: int, latency_ns: int, outputs: int, first_output_ns: int, oldest_ns: int, /
+) -> None:
+    """Adds to the totals. Only `oldest_ns` is set."""
+
+def loop_lag(lag_ns: int, /) -> None: ...
+def forget_pending() -> None: ...
+def enter(
+    slot: int, name: str, flags: int, peer: int, tag: int, tensor: object, caller: FrameType, /
+) -> tuple[int, int, int] | None:
+    """Opens an operation on a group that torch does not know. Returns what leave() needs."""
+
+def leave(entered: tuple[int, int, int], failed: bool, work: object, /) -> None: ...
+def distrust_foreign() -> None:
+    """Marks the positions in all such groups as not to be compared."""
+
+def set_method(owner: type, name: str, method: object, /) -> None: ...
 def record_exit(status: int, /) -> None: ...
 def mirror_is_live() -> bool: ...
 def tap(
@@ -51,10 +69,11 @@ def tap(
 def hook(
     original: object,
     before: Callable[..., Any] | None,
-    after: Callable[[Any, BaseException | None], object] | None,
+    after: Callable[..., object] | None,
+    wants_result: bool = ...,
     /,
 ) -> Any:
-    """A stand-in that calls before(*args, **kwargs), the original, then after(before's result, error)."""
+    """A stand-in that calls before(*args, **kwargs), the original, then after(before's result, error[, result])."""
 
 def handled_filter(note: Callable[[Any, BaseException, int], bool], /) -> Callable[..., None]:
     """A callback for sys.monitoring's EXCEPTION_HANDLED that passes only rare ones on."""

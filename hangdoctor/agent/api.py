@@ -5,8 +5,9 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import os
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
     from contextlib import AbstractContextManager
+    from typing import Any
 
     from hangdoctor.agent.marks import Marks
 
@@ -31,6 +32,8 @@ def enable(
     on_hang: str | None = None,
     on_hang_exec: str | None = None,
     phase_budgets: Mapping[str, float] | None = None,
+    listen: int | str | None = None,
+    on_diagnosis: Callable[[dict[str, Any]], object] | None = None,
 ) -> None:
     """Starts recording this process and its children, and a coordinator if the job has none.
 
@@ -43,15 +46,20 @@ def enable(
         on_hang: "report", or "kill" to end the job once the bundle is written.
         on_hang_exec: A shell command, run with the bundle's path as its last argument.
         phase_budgets: Seconds allowed for each named phase, in place of `stall_after`.
+        listen: A port on loopback, or "HOST:PORT", at which the coordinator serves /healthz and /metrics.
+        on_diagnosis: Called in this process, on a thread of its own, with each fault as `--json` gives it
+            and the bundle's path under "bundle".
     """
     from hangdoctor.agent import guard
     from hangdoctor.journal.options import checked
 
-    options = checked(stall_after, out, on_hang, on_hang_exec, phase_budgets)
+    options = checked(stall_after, out, on_hang, on_hang_exec, phase_budgets, listen)
+    if on_diagnosis is not None and not callable(on_diagnosis):
+        raise ValueError(f"on_diagnosis must be a function that takes one argument; got {on_diagnosis!r}")
     with guard.guarded():
         from hangdoctor.agent import startup
 
-        startup.enable(options)
+        startup.enable(options, on_diagnosis)
 
 
 def progress(done: int = 1, *, pending: int | None = None) -> None:

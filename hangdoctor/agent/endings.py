@@ -47,13 +47,21 @@ def _message(error: BaseException) -> str:
     return ", ".join(show(arg) if type(arg) in _PLAIN else f"<{type(arg).__name__}>" for arg in error.args[:4])
 
 
-def post_error(error: BaseException, fate: str, board: int = BOARD_EXCEPTIONS, count: int = 1) -> int:
+def summary_of(error: BaseException) -> str:
+    return f"{type(error).__name__[:80]}: {_message(error)[:_MAX_MESSAGE]}".removesuffix(": ")
+
+
+def frames_of(error: BaseException) -> list[list[object]]:
     frames, traceback = [], error.__traceback__
     while traceback is not None:
         code = traceback.tb_frame.f_code
         frames.append([code.co_filename, traceback.tb_lineno or 0, code.co_name])
         traceback = traceback.tb_next
-    frames = frames[::-1][:_MAX_FRAMES]
+    return frames[::-1][:_MAX_FRAMES]
+
+
+def post_error(error: BaseException, fate: str, board: int = BOARD_EXCEPTIONS, count: int = 1) -> int:
+    frames = frames_of(error)
     thread = vars(threading)["_active"].get(threading.get_ident())
     post = {
         "fate": fate,

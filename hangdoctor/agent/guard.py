@@ -41,10 +41,13 @@ def _is_from_signal_handler(error: BaseException) -> bool:
     return False
 
 
-def report_error(error: Exception) -> None:
-    """Raises it again if it is the job's own."""
+def pass_on_if_the_jobs(error: Exception) -> None:
     if _is_from_signal_handler(error):
         raise error
+
+
+def report_error(error: Exception) -> None:
+    pass_on_if_the_jobs(error)
     if isinstance(error, OSError | ImportError):
         warn(f"not recording everything: {error}")
         return

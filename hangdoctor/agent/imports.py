@@ -1,8 +1,8 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""Reaches modules as the job imports them, without importing any."""
 
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 
 from hangdoctor.agent import _core
@@ -25,7 +25,7 @@ class _Watcher:
             if spec is None:
                 continue
             # These loaders serve one module each, so no other import is touched.
-            if isinstance(spec.loader, SourceFileLoader | SourcelessFileLoader):
+            if isinstance(spec.loader, SourceFileLoader | SourcelessFileLoader | ExtensionFileLoader):
                 hook = _core.hook(spec.loader.exec_module, lambda module: module, _imported)
                 vars(spec.loader)["exec_module"] = hook
             return spec
@@ -42,8 +42,19 @@ def _imported(module: ModuleType, error: BaseException | None) -> None:
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
     if module := sys.modules.get(name):
-        callback(module)
+        with guarded():
+            callback(module)
         return
     _waiting.setdefault(name, []).append(callback)
     if _Watcher not in sys.meta_path:
         sys.meta_path.insert(0, _Watcher)
+
+
+def replace_everywhere(name: str, original: object, replacement: object) -> None:
+    """Also where `from module import name` has already run."""
+    for module in list(sys.modules.values()):
+        # Not getattr or vars: either would load a lazy module.
+        if issubclass(type(module), ModuleType):
+            namespace = ModuleType.__getattribute__(module, "__dict__")
+            if namespace.get(name) is original:
+                namespace[name] = replacement

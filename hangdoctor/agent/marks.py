@@ -1,10 +1,12 @@
 """Records what the job says of itself: progress, phases, idleness and notes."""
 
+import os
 import threading
 import time
 from typing import Any
 
-from hangdoctor.agent import _core, guard, membership
+from hangdoctor.agent import _core, foreign, guard, identity, membership, session
+from hangdoctor.agent.loop_lag import LoopLag
 from hangdoctor.agent.session import encode
 from hangdoctor.journal.layout import BOARD_NOTES, BOARD_PHASES
 from hangdoctor.journal.options import seconds
@@ -55,13 +57,51 @@ class _Span:
 class Marks:
     def __init__(self) -> None:
         self._open: dict[int, dict[str, object]] = {}
+        self.foreign, self._loop_lag = foreign.Recorder(), LoopLag()
+        self._has_reported, self._is_counting = False, True
+
+    def _reports(self) -> bool:
+        """From its first report on, a process is watched even if it has no rank."""
+        if not self._has_reported and membership.take_part() and session.current:
+            self._has_reported = True
+            session.current.describe(reports=True)
+        return self._has_reported
+
+    def stop_counting(self) -> None:
+        self._is_counting = False
+        _core.forget_pending()
+
+    def stopping(self) -> None:
+        if session.current and "stopping_ns" not in session.current.facts:
+            session.current.describe(stopping_ns=time.time_ns())
+
+    def identify(self, title: str, rank: int | None, world_size: int | None, front_end: bool) -> None:
+        with guard.guarded():
+            if rank is not None:
+                # Ranks that a launcher started side by side, with no variable to say so, share their parent.
+                membership.meet_at(f"children of {os.getppid()}" if (world_size or 0) > 1 else "")
+            if not membership.take_part() or not (current := session.current):
+                return
+            if rank is not None and not current.facts.get("torch"):  # torch's own word is surer
+                world = current.facts.get("world") or identity.launcher_world()
+                current.describe(
+                    rank=int(rank), world_size=world_size and int(world_size), world=world, initialised=True
+                )
+            if (title or front_end) and self._reports():
+                current.describe(title=str(title)[:_MAX_TEXT], front_end=bool(front_end))
+
+    def requests(self, *counts: int) -> None:
+        """As _core.requests takes them."""
+        if self._is_counting and self._reports():
+            _core.requests(*counts)
+            self._loop_lag.follow(has_requests=bool(counts[-1]))
 
     def progress(self, done: object, pending: object) -> None:
         counts = _number(done), -1 if pending is None else _number(pending)
         if not all(isinstance(count, int | float) and abs(count) < _MAX_COUNT for count in counts):
             guard.warn("progress() takes plain numbers, as in progress(8, pending=3); this call is ignored")
-        elif membership.take_part():
-            _core.progress(int(counts[0] or 0), int(counts[1] or 0))
+        elif self._reports():
+            _core.progress(int(counts[0] or 0), int(counts[1] or 0) if self._is_counting else -1)
 
     def phase(self, name: object, timeout: object) -> _Span:
         budget = None
@@ -69,6 +109,7 @@ class Marks:
             budget = None if timeout is None else seconds("a phase's timeout", timeout)
         except ValueError as error:
             guard.warn(str(error))
+        self._reports()
         return _Span(self._open, name=str(name)[:_MAX_TEXT], timeout_s=budget)
 
     def idle(self) -> _Span:
@@ -77,6 +118,7 @@ class Marks:
     def note(self, facts: dict[str, object]) -> None:
         with guard.guarded():
             kept = {name: _fact(value) for name, value in facts.items()}
-            post = encode({"at_ns": time.time_ns(), "facts": kept})
-            if membership.take_part() and not _core.post(BOARD_NOTES, post):
-                guard.warn("note() keeps about 450 bytes a call; a larger one was dropped")
+            if not membership.take_part():
+                return
+            if not _core.post(BOARD_NOTES, encode({"at_ns": time.time_ns(), "site": _core.site(), "facts": kept})):
+                guard.warn("note() keeps about 430 bytes a call; a larger one was dropped")

@@ -7,9 +7,9 @@ import signal
 import threading
 from types import BuiltinFunctionType
 
-from hangdoctor.agent import _core, guard, recorder_dump
+from hangdoctor.agent import _core, callback, guard, recorder_dump
 from hangdoctor.agent.session import Session, encode
-from hangdoctor.journal import places
+from hangdoctor.journal import layout, places
 
 _LAST_ANSWER_S = 2.0
 
@@ -58,13 +58,13 @@ def _unused_signal() -> int:
 def _answer_for_ever(session: Session) -> None:
     question = 0
     while True:
-        question, wants_dump = _core.wait_for_question(question)
+        question, wanted = _core.wait_for_question(question)
         with _answering, guard.guarded():
-            _answer(session, wants_dump)
+            _answer(session, wanted)
 
 
-def _answer(session: Session, wants_dump: bool) -> None:
-    from hangdoctor.agent import groups  # which needs this module to load
+def _answer(session: Session, wanted: int) -> None:
+    from hangdoctor.agent import groups, tasks  # which need this module to load
 
     groups.refresh_counters()
     session.describe()
@@ -79,5 +79,8 @@ def _answer(session: Session, wants_dump: bool) -> None:
         for ident, thread in list(vars(threading)["_active"].items())
     ]
     places.replace_private(places.beside(session.path, places.ANSWER), encode(threads).encode())
-    if wants_dump:
+    if wanted & layout.WANT_TASKS:
+        places.replace_private(places.beside(session.path, places.TASKS), encode(tasks.describe()).encode())
+    if wanted & layout.WANT_DUMP:
         recorder_dump.write(session.path)
+    callback.deliver(session.path)

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from hangdoctor.agent import _core, endings, groups, identity, membership, session
+from hangdoctor.agent.imports import replace_everywhere
 from hangdoctor.agent.session import encode
 from hangdoctor.journal.layout import BOARD_SETUP
 
@@ -39,15 +40,7 @@ def _replace(c10d: ModuleType, name: str, before: Callable[..., Any], after: Cal
     original = getattr(c10d, name, None)
     if original is None:
         return
-    hook = _core.hook(original, before, after)
-    functools.update_wrapper(hook, original)
-    # Also where `from torch.distributed import ...` ran before the agent started.
-    for module in list(sys.modules.values()):
-        # Not getattr or vars: either would load a lazy module.
-        if issubclass(type(module), ModuleType):
-            namespace = ModuleType.__getattribute__(module, "__dict__")
-            if namespace.get(name) is original:
-                namespace[name] = hook
+    replace_everywhere(name, original, functools.update_wrapper(_core.hook(original, before, after), original))
 
 
 def _begin(name: str, **facts: object) -> Call | None:

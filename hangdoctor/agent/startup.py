@@ -3,16 +3,20 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from hangdoctor.agent import (
     _core,
     api,
+    callback,
     endings,
     groups,
     guard,
     identity,
     membership,
+    plugins,
     responder,
     session,
     setup_calls,
@@ -24,11 +28,16 @@ from hangdoctor.agent.marks import Marks
 from hangdoctor.journal import places
 
 _STANDARD_LIBRARY = os.path.dirname(threading.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
 _installed = False
 
 
 def boot() -> None:
     """With HANGDOCTOR=1 every Python comes here, so one that is no part of a job stays light."""
+    # TensorRT-LLM hands its workers only variables with its own prefix.
+    for name, value in list(os.environ.items()):
+        if name.startswith("TLLM_HANGDOCTOR"):
+            os.environ.setdefault(name.removeprefix("TLLM_"), value)
     _install()
     if claimed := identity.claim_launcher_rank():
         _become_launched_rank(claimed)
@@ -36,7 +45,7 @@ def boot() -> None:
         membership.open_journal()
 
 
-def enable(options: dict[str, object]) -> None:
+def enable(options: dict[str, object], on_diagnosis: Callable[[dict[str, Any]], object] | None) -> None:
     first = not _installed
     _install()
     os.environ["HANGDOCTOR"] = "1"
@@ -45,6 +54,9 @@ def enable(options: dict[str, object]) -> None:
     current.describe(options={**earlier, **options} if isinstance(earlier, dict) else options)
     if first and (claimed := identity.claim_launcher_rank()) and "rank" not in current.facts:
         _become_launched_rank(claimed)
+    if on_diagnosis is not None and membership.take_part():
+        callback.function = on_diagnosis
+        current.describe(listens=True)
     current.ensure_coordinator()
 
 
@@ -63,6 +75,7 @@ def _install() -> None:
     os.register_at_fork(after_in_child=_restart_in_child)
     endings.install()
     when_imported("torch.distributed", _instrument_torch)
+    plugins.install()
 
 
 def _instrument_torch(distributed: ModuleType) -> None:
@@ -86,6 +99,7 @@ def _restart_in_child() -> None:
         had_journal = session.current is not None
         session.current = None
         api.marks = Marks()
+        callback.function = None
         groups.forget()
         setup_calls.forget()
         responder.forget()
@@ -95,7 +109,7 @@ def _restart_in_child() -> None:
 
 def _is_library(file: str) -> bool:
     torch = getattr(sys.modules.get("torch"), "__file__", None)
-    if file.startswith("<frozen") or (torch and file.startswith(os.path.dirname(torch) + os.sep)):
+    if file.startswith(("<frozen", _OURS)) or (torch and file.startswith(os.path.dirname(torch) + os.sep)):
         return True
     return file.startswith(_STANDARD_LIBRARY) and "-packages" + os.sep not in file
 

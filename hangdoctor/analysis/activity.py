@@ -20,7 +20,9 @@ _INPUT_FUNCTIONS = {
 # C functions leave no frame, so only the calling line shows them.
 _INPUT_CALL = re.compile(r"(?<!dist)\.(recv\w*|accept|select|poll)\(|\binput\(|\bstdin\b|(\bq|(?i:queue)\w*)\.get\(")
 _NO_INPUT_YET = re.compile(r"(?i)\.empty\(|not \S*(\.poll\(|queue|request|inbox)")
-_PEER_CALL = re.compile(r"(?i)store\w*\.(get|wait)\(|barrier\w*(\.wait)?\(")
+_PEER_CALL = re.compile(
+    r"(?i)store\w*\.(get|wait)\(|barrier\w*(\.wait)?\(|\.(wait(all|any|some)|m?probe|sendrecv\w*)\("
+)
 _AWAITS_WORK = re.compile(r"\.wait\(|wait_tensor\(")
 _COMPILERS = re.compile(
     r"/torch/_dynamo/(convert_frame|output_graph)\.py|/torch/_inductor/(compile_fx|async_compile|codecache)\.py"
@@ -37,7 +39,9 @@ def split_at_standard_library(frames: Frames) -> tuple[Frames, Frame | None]:
     return frames[:count], frames[count] if count < len(frames) else None
 
 
-def _stack_waits_for_input(job: Job, stack: Stack) -> bool:
+def stack_waits_for_input(job: Job, stack: Stack) -> bool:
+    if stack.idle:
+        return True
     inner, caller = split_at_standard_library(stack.frames)
     if caller and not is_own_code(caller):
         return False  # torch's DataLoader waits on a queue too
@@ -56,13 +60,17 @@ def _stack_waits_for_input(job: Job, stack: Stack) -> bool:
 def waits_for_input(job: Job, rank: Rank, group: SharedGroup | None = None) -> bool:
     if any(phase.idle for phase in rank.process.phases):
         return True
+    if message := rank.awaited_message:
+        return message.parks
+    if any(op.parks and op.state == "blocked" for op in rank.process.operations[-2:]):
+        return True
     stack = rank.stack(rank.lanes_of(group)[0])
-    return bool(stack and not rank.process.gil_held and _stack_waits_for_input(job, stack))
+    return bool(stack and not rank.process.gil_held and stack_waits_for_input(job, stack))
 
 
 def main_thread_waits_for_input(job: Job, rank: Rank) -> bool:
     stack = rank.stack(0)
-    return bool(stack and _stack_waits_for_input(job, stack))
+    return bool(stack and stack_waits_for_input(job, stack))
 
 
 def _is_blocked_on_a_peer(job: Job, rank: Rank, stack: Stack | None) -> bool:
@@ -87,6 +95,8 @@ def waits_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
 
 
 def may_wait_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
+    if (message := rank.awaited_message) and not message.parks:
+        return True
     stack = rank.stack(rank.lanes_of(group)[0])
     inner, caller = split_at_standard_library(stack.frames if stack else ())
     if caller and not inner and "/torch/distributed/" in caller.file and "/checkpoint/" not in caller.file:
@@ -141,6 +151,14 @@ def last_active_ns(rank: Rank, group: SharedGroup | None) -> int:
     times += [max(call.entered_ns, call.finished_ns) for call in process.setup_calls[-2:]]
     times += [op.last_event_ns for op in process.operations if rank.lane(op.thread) in lanes]
     return max(times)
+
+
+def quiet_s(job: Job, member: Rank) -> float:
+    """Since it last did anything that is on record, on any thread."""
+    process = member.process
+    times = [last_active_ns(member, None), *(op.last_event_ns for op in process.operations[-4:])]
+    times += [op.finished_ns for op in member.messages if op.state == "finished"]
+    return job.age_s(member, max(times))
 
 
 def is_busy(job: Job, rank: Rank) -> bool:

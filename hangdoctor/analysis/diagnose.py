@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import activity
+from hangdoctor.analysis import activity, decisions
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft, finish
 from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.ledgers import Ledger, ledgers, pending_work
 from hangdoctor.analysis.rules import (
     absent,
     deadlock,
@@ -15,6 +16,9 @@ from hangdoctor.analysis.rules import (
     init,
     link_mismatch,
     mismatch,
+    slowdown,
+    stall,
+    straggler,
     transport,
     undecided,
 )
@@ -24,7 +28,8 @@ from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Snapshot
 
 # A rule passes over the ranks that an earlier one has explained, so a cause outranks what it leads to.
-_RULES = (init, mismatch, link_mismatch, exited, frozen, deadlock, absent, transport, undecided)
+_RULES = (init, mismatch, link_mismatch, exited, frozen, deadlock, absent, transport, undecided, stall)
+_JUST_NOW_S = 1.0
 _REMARKS = {
     Lateness.IDLE: ("waits", "for work, and the ranks behind it for a command"),
     Lateness.WARMING_UP: ("keeps", "others waiting, but is still busy with start-up or compilation"),
@@ -42,6 +47,7 @@ def _drafts(graph: WaitGraph) -> list[Draft]:
         found = list(rule.find(graph, explained))
         drafts += found
         for draft in found:
+            decisions.add_to(draft, graph.job)
             if draft.holds_up_job:
                 explained |= draft.involved | graph.behind(draft.involved)
     return sorted(drafts, key=lambda draft: draft.onset_ns)
@@ -50,6 +56,7 @@ def _drafts(graph: WaitGraph) -> list[Draft]:
 def _fault_state(graph: WaitGraph, drafts: list[Draft]) -> State:
     died = any(end.standing in ("cause", "consequence") for end in graph.ends.values())
     hangs = any(draft.holds_up_job and draft.kind != "exited" for draft in drafts)
+    died = died or {member.has_ended for member in graph.job.members.values()} == {True}
     still_waits = any(not wait.rank.has_ended and not wait.failed for wait in graph.all_waits())
     return "hung" if (still_waits and any(d.holds_up_job for d in drafts)) or (hangs and not died) else "failed"
 
@@ -67,7 +74,10 @@ def _glimpsed(graph: WaitGraph, judged: dict[Lateness, list[int]]) -> Iterator[s
     still = _standing_still(graph)
     late = sorted(still.intersection(judged.get(Lateness.IN_TIME, ())))
     if graph.stopped:
-        yield words.sentence(f"{words.do(graph.stopped, 'is', 'are')} stopped; `kill -CONT` resumes a process")
+        yield words.sentence(
+            f"{words.name_members(job, graph.stopped)} {'is' if len(graph.stopped) == 1 else 'are'} stopped; "
+            "`kill -CONT` resumes a process"
+        )
     elif late:
         yield (
             f"{words.do(late, 'keeps').capitalize()} others waiting, but not yet for the "
@@ -76,6 +86,36 @@ def _glimpsed(graph: WaitGraph, judged: dict[Lateness, list[int]]) -> Iterator[s
         )
     elif still and not judged:
         yield f"No operation of {name_ranks(still)} was seen to finish in {job.snapshot.watched_s:g} s."
+
+
+def _by_the_count(
+    graph: WaitGraph, counted: list[Ledger], remarks: list[str], judged: dict[Lateness, list[int]]
+) -> Diagnosis:
+    """A count of pending work settles what stacks and CPU use only hint at."""
+    job, first, served = graph.job, counted[0], graph.job.snapshot.served
+    if first.is_stalled and stall.gauge_is_stale(job, first):
+        stale = f"{words.capital(first.name)} show work pending, but every process waits for work: the gauge is stale."
+        return Diagnosis(state="idle", remarks=[*remarks, stale])
+    if served and served.answered_ns < served.observed_ns:
+        silent_s = (served.observed_ns - served.answered_ns) / 1e9
+        return Diagnosis(state="unknown", remarks=[*remarks, f"The endpoint has not answered for {silent_s:.0f} s."])
+    if job.snapshot.watched_s and graph.stopped:
+        return Diagnosis(state="unknown", remarks=[*remarks, *_glimpsed(graph, judged)])
+    if job.snapshot.watched_s and first.stalled_s >= job.snapshot.watched_s:
+        doubt = (
+            f"Work is pending and none got done for {first.stalled_s:.0f} s, of the {first.patience_s:.0f} s allowed."
+        )
+        return Diagnosis(state="unknown", remarks=[*remarks, doubt])
+    is_working = any(
+        ledger.member and job.age_s(ledger.member, ledger.progress.advanced_ns) < _JUST_NOW_S for ledger in counted
+    )
+    return Diagnosis(state="healthy" if pending_work(job) or is_working else "idle", remarks=remarks)
+
+
+def _with_pace(job: Job, calm: Diagnosis) -> Diagnosis:
+    slow = [] if job.snapshot.post_mortem else list(slowdown.find(job))
+    late = [] if calm.state == "idle" else list(straggler.find(job))
+    return Diagnosis(state="slow" if slow else calm.state, findings=slow + late, remarks=calm.remarks)
 
 
 def _calm(graph: WaitGraph) -> Diagnosis:
@@ -92,6 +132,8 @@ def _calm(graph: WaitGraph) -> Diagnosis:
     live = [rank for rank in graph.job.ranks.values() if not rank.has_ended]
     all_wait_for_input = bool(live) and all(activity.waits_for_input(graph.job, rank) for rank in live)
     idle = all_wait_for_input or (Lateness.IDLE in judged and Lateness.IN_TIME not in judged)
+    if counted := [ledger for ledger in ledgers(graph.job) if ledger.progress.pending is not None]:
+        return _by_the_count(graph, counted, remarks, judged)
     if graph.job.snapshot.watched_s and not idle and _standing_still(graph):
         return Diagnosis(state="unknown", remarks=[*remarks, *_glimpsed(graph, judged)])
     return Diagnosis(state="idle" if idle else "healthy", remarks=remarks)
@@ -105,7 +147,7 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
 
 
 def _judge(job: Job) -> Diagnosis:
-    if not job.ranks:
+    if not job.ranks and not job.snapshot.served and not any(e.process.heartbeat_ns for e in job.engines):
         return Diagnosis(state="unknown", remarks=["No process here has a rank, so there is nothing to compare."])
     if any(rank.process.groups for rank in job.duplicates):
         return Diagnosis(
@@ -114,8 +156,13 @@ def _judge(job: Job) -> Diagnosis:
     graph = WaitGraph(job)
     drafts = _drafts(graph)
     if not drafts:
-        return _calm(graph)
+        return _with_pace(job, _calm(graph))
     return Diagnosis(state=_fault_state(graph, drafts), findings=[finish(graph, draft) for draft in drafts])
+
+
+def is_compiling(snapshot: Snapshot) -> bool:
+    job = Job(snapshot)
+    return any(activity.is_compiling(member) and activity.is_busy(job, member) for member in job.members.values())
 
 
 def excused_pids(snapshot: Snapshot) -> set[int]:

@@ -1,18 +1,19 @@
 """A rule's conclusion, and how it becomes a finding: who waits, in what, and where everyone stands."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from hangdoctor.analysis import activity
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations import Explanation
 from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Rank, SharedGroup
+from hangdoctor.analysis.ledgers import pending_work
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.code import Frame
 from hangdoctor.model.diagnosis import Confidence, Finding, Kind, Location, OperationSummary, Standing
 from hangdoctor.model.layers import user_frame
 from hangdoctor.model.operations import Operation, SetupCall
-from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
 
 Calls = Mapping[int, Operation | SetupCall]
@@ -34,6 +35,11 @@ class Draft:
     evidence: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     holds_up_job: bool = True
+    places: list[tuple[int, Frame]] = field(default_factory=list)
+    """Further locations, by rank."""
+    lasted_s: float = 0.0
+    """Where no wait tells."""
+    figures: dict[str, float] = field(default_factory=dict)
 
     def explain(self, explanations: Iterable[Explanation]) -> None:
         """Specific advice goes before the rule's general advice."""
@@ -49,7 +55,7 @@ def standing_frame(graph: WaitGraph, rank: Rank, group: SharedGroup | None) -> F
         return frame
     if rank.uncaught and (frame := user_frame(rank.uncaught.frames)):
         return frame
-    stack = rank.stack(rank.lane(waits[0].call.thread) if waits else rank.lanes_of(group)[0])
+    stack = rank.stack(rank.lane(waits[0].call.thread)) if waits else rank.working_stack(group)
     if stack and (frame := user_frame(stack.frames)):
         return frame
     if waits:
@@ -80,10 +86,11 @@ def _locations(graph: WaitGraph, draft: Draft) -> list[Location]:
     """With no culprit, those of every rank involved."""
     found = []
     for number in draft.culprits or sorted(draft.involved):
-        rank = graph.job.ranks[number]
-        frames = [standing_frame(graph, rank, draft.group)]
+        rank = graph.job.members[number]
+        frames = [standing_frame(graph, rank, draft.group), *(frame for n, frame in draft.places if n == number)]
         frames += [user_frame(rank.frames(calls[number])) for calls in draft.divergences if number in calls]
-        found += [Location(number, frame.file, frame.line, frame.function) for frame in frames if frame]
+        shown = number if number >= 0 else None
+        found += [Location(shown, f.file, f.line, f.function, rank.process.pid) for f in frames if f]
     return list(dict.fromkeys(found))
 
 
@@ -104,17 +111,40 @@ def _doing(graph: WaitGraph, rank: Rank, draft: Draft) -> str:
     end = graph.ends.get(rank.number)
     if end and end.standing in ("cause", "clean"):
         return f"ended{after}"
-    return f"stopped{after}" if process.stopped_by else f"elsewhere{after}"
+    if process.stopped_by or rank.has_ended:
+        return f"{'ended' if rank.has_ended else 'stopped'}{after}"
+    if message := rank.awaited_message:
+        return f"waiting in {words.message(rank, message)}"
+    if draft.kind != "stall" and rank.number >= 0:
+        return f"elsewhere{after}"
+    if phases := [phase.name for phase in process.phases]:
+        return f'in phase "{phases[-1]}"'
+    return "waiting for input" if activity.waits_for_input(graph.job, rank) else f"elsewhere{after}"
 
 
 def _standings(graph: WaitGraph, draft: Draft, numbers: Iterable[int]) -> list[Standing]:
-    rows: dict[tuple[bool, str, str], list[int]] = {}
+    rows: dict[tuple[bool, int, str, str], list[int]] = {}
     for number in sorted(numbers):
-        rank = graph.job.ranks[number]
+        rank = graph.job.members[number]
         where = words.place(standing_frame(graph, rank, draft.group))
-        rows.setdefault((number not in draft.culprits, _doing(graph, rank, draft), where), []).append(number)
-    ordered = sorted(rows.items(), key=lambda row: (row[0][0], row[1]))
-    return [Standing(ranks, doing, where) for (_, doing, where), ranks in ordered]
+        key = number not in draft.culprits, -min(number, 0), _doing(graph, rank, draft), where
+        rows.setdefault(key, []).append(number)
+    return [
+        Standing([n for n in numbers if n >= 0], doing, where, words.name_members(graph.job, numbers), not innocent)
+        for (innocent, _, doing, where), numbers in sorted(rows.items(), key=lambda row: (row[0][:2], row[1]))
+    ]
+
+
+def _step_facts(graph: WaitGraph, draft: Draft) -> Iterator[str]:
+    job = graph.job
+    members = [job.members[number] for number in draft.culprits or sorted(draft.involved)]
+    if phases := {member.number: phase.name for member in members for phase in member.process.phases[-1:]}:
+        yield f"Phase of {words.name_members(job, phases)}: {', '.join(sorted(set(phases.values())))}."
+    if noting := next((member for member in members if member.process.notes), None):
+        yield f"Last noted by {noting.name}: {words.facts(noting.process.notes[-1].facts)}."
+    if "pending" not in draft.figures and (pending := pending_work(job)):
+        draft.figures["pending"] = pending
+        yield f"{words.count(pending, 'request')} pending."
 
 
 def _merge_repeats(sentences: list[str]) -> list[str]:
@@ -127,7 +157,7 @@ def _merge_repeats(sentences: list[str]) -> list[str]:
 def _admit_thin_evidence(graph: WaitGraph, draft: Draft, waits: list[Wait], waited_s: float) -> None:
     is_brief = graph.job.snapshot.watched_s and waited_s < SHORTEST_DEFAULT_STALL_S
     doubts = []
-    if is_brief and waits and draft.kind not in ("mismatch", "exited", "frozen"):
+    if is_brief and (waits or "pending" in draft.figures) and draft.kind not in ("mismatch", "exited", "frozen"):
         doubts.append(f"The wait is known to have lasted only {waited_s:.0f} s; `--watch 30` rules out a short delay.")
     if any(wait.group and wait.group.is_uncounted for wait in waits) and draft.kind != "frozen":
         doubts.append("No Flight Recorder could be read, so this rests on stacks and process states.")
@@ -142,15 +172,16 @@ def finish(graph: WaitGraph, draft: Draft) -> Finding:
     waits = [wait for wait in waits if draft.holds_up_job]
     direct = {id(wait) for wait in graph.waits_on(draft.involved)}
     waits.sort(key=lambda wait: (wait.background, id(wait) not in direct))
-    waiting = sorted({wait.rank.number for wait in waits} - set(draft.culprits))
-    if phases := {phase.name for n in draft.culprits for phase in graph.job.ranks[n].process.phases[-1:]}:
-        draft.evidence.append(f"Phase of {name_ranks(draft.culprits)}: {', '.join(sorted(phases))}.")
-    waited_s = max((graph.age_s(wait) for wait in waits if not wait.background), default=0.0)
+    held_up = affected if draft.kind == "stall" and draft.culprits else {wait.rank.number for wait in waits}
+    waiting = sorted(held_up.intersection(graph.job.ranks) - set(draft.culprits))
+    draft.evidence += _step_facts(graph, draft) if draft.holds_up_job else ()
+    waited_s = draft.lasted_s or max((graph.age_s(wait) for wait in waits if not wait.background), default=0.0)
     _admit_thin_evidence(graph, draft, waits, waited_s)
     return Finding(
         kind=draft.kind,
         confidence=draft.confidence,
-        culprits=sorted(draft.culprits),
+        culprits=sorted(number for number in draft.culprits if number >= 0),
+        culprit_pids=[pid for number in sorted(draft.culprits) if (pid := graph.job.members[number].process.pid)],
         waiting=waiting,
         operations=_summarise(graph, [*draft.divergences, *({w.rank.number: w.call} for w in waits)]),
         locations=_locations(graph, draft),
@@ -159,4 +190,5 @@ def finish(graph: WaitGraph, draft: Draft) -> Finding:
         advice=_merge_repeats(draft.advice),
         standings=_standings(graph, draft, affected) if draft.holds_up_job else [],
         waited_s=round(waited_s, 1),
+        figures=draft.figures,
     )

@@ -20,6 +20,8 @@ _COMMUNICATION = re.compile(
 )
 _TIMEOUT = re.compile(r"(?i)timed? ?out|failed to pass monitoredBarrier")
 _LOST_PEER = ("EOFError", "BrokenPipeError", "ConnectionResetError")
+_BEAT_NS = 60_000_000
+_OUTLIVED_NS = 300_000_000
 _ONE_MOMENT_NS = 2_000_000_000
 _SHUTDOWN_NS = 120_000_000_000
 
@@ -100,14 +102,37 @@ def _is_external(together: list[End], ends: list[End], job: Job) -> bool:
     return len(killed) > 1 and (2 * len(together) > len(killed) or all(end.how == "unknown" for end in killed))
 
 
+def crashed_engines(job: Job) -> list[End]:
+    """Processes with no rank that died of themselves, the first first."""
+    ends = (_read_end(engine) for engine in job.engines if engine.has_ended and engine.process.heartbeat_ns)
+    crashes = (end for end in ends if end.how not in ("clean", "status") and not end.was_asked_to_stop)
+    return sorted((end for end in crashes if not was_meant(job, end)), key=lambda end: end.last_alive_ns)
+
+
+def was_meant(job: Job, end: End) -> bool:
+    """The job had been told to stop, or had begun to, while this process was still well."""
+    interrupted_ns = job.snapshot.interrupted_ns
+    if interrupted_ns and 0 <= end.at_ns - interrupted_ns < _SHUTDOWN_NS:
+        return True
+    others = (member.process for member in job.members.values() if member is not end.rank)
+    return any(0 < end.last_alive_ns - other.stopping_ns < _SHUTDOWN_NS for other in others if other.stopping_ns)
+
+
+def was_outlived(job: Job, end: End) -> bool:
+    """Some process went on after it, so it did not just fall with the rest."""
+    return any(member.process.heartbeat_ns > end.last_alive_ns + _OUTLIVED_NS for member in job.members.values())
+
+
 def judge_ends(job: Job, failed: set[int], overdue: set[int]) -> dict[int, End]:
     """`failed` has the ranks whose last operation failed, `overdue` those that had waited too long."""
     ends = sorted((_read_end(rank) for rank in job.ranks.values() if rank.has_ended), key=lambda end: end.at_ns)
-    interrupted_ns = job.snapshot.interrupted_ns
+    engine_gone_ns = min((end.last_alive_ns + _BEAT_NS for end in crashed_engines(job)), default=None)
     for end in ends:
-        if interrupted_ns and 0 <= end.at_ns - interrupted_ns < _SHUTDOWN_NS:
+        if was_meant(job, end):
             end.standing = "external"
-        elif end.how != "clean" and _follows_from_another(job, end, [o for o in ends if o is not end], failed, overdue):
+        elif (engine_gone_ns and end.last_alive_ns > engine_gone_ns) or (
+            end.how != "clean" and _follows_from_another(job, end, [o for o in ends if o is not end], failed, overdue)
+        ):
             end.standing = "consequence"
     if candidates := [end for end in ends if end.standing == "cause"]:
         first = candidates[0]

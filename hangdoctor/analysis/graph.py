@@ -17,11 +17,12 @@ class WaitGraph:
     def __init__(self, job: Job) -> None:
         self.job = job
         finder = WaitFinder(job)
-        self.waits = {number: finder.waits_of(rank) for number, rank in job.ranks.items()}
+        self.waits = {number: finder.waits_of(rank) for number, rank in job.members.items()}
+        self._free_the_parked()
         failed = {number for number, waits in self.waits.items() if any(wait.failed for wait in waits)}
         overdue = {number for number, waits in self.waits.items() if any(map(self._is_hopeless, waits))}
         self.ends: dict[int, End] = judge_ends(job, failed, overdue)
-        self.stopped = {n for n, rank in job.ranks.items() if rank.process.stopped_by and not rank.has_ended}
+        self.stopped = {n for n, rank in job.members.items() if rank.process.stopped_by and not rank.has_ended}
         self.crashed = {number for number, end in self.ends.items() if end.standing == "cause"}
         for number in self.stopped | self.crashed:
             self.waits[number] = []
@@ -30,12 +31,22 @@ class WaitGraph:
                 self.waits[number] = [wait for wait in self.waits[number] if wait.failed]
         self._meetings: dict[Hashable, list[Wait]] = {}
         self._graph: nx.DiGraph[Hashable] = nx.DiGraph()
-        self._graph.add_nodes_from(job.ranks)
+        self._graph.add_nodes_from(job.members)
         for wait in self.all_waits():
             self._graph.add_edge(wait.rank.number, wait.meeting)
             if wait.meeting not in self._meetings:
                 self._graph.add_edges_from((wait.meeting, needed) for needed in self.needed_by(wait))
             self._meetings.setdefault(wait.meeting, []).append(wait)
+
+    def _free_the_parked(self) -> None:
+        """A worker that waits for its next command while peers need it in this step has left it; that is no cycle."""
+        parked = {id(wait) for wait in self.all_waits() if wait.operation and wait.operation.parks}
+        needed = {number for wait in self.all_waits() if not wait.is_parked for number in wait.needs.missing}
+        for number in needed & self.waits.keys() if parked else ():
+            own = self.waits[number]
+            in_step = (w for w in self.all_waits() if number in w.needs.missing and not w.is_parked)
+            waiters = {wait.rank.number for wait in in_step}
+            self.waits[number] = [w for w in own if id(w) not in parked or waiters.isdisjoint(w.needs.missing)]
 
     def all_waits(self) -> list[Wait]:
         return [wait for waits in self.waits.values() for wait in waits]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec import structs
+
 from hangdoctor.model.code import Frame, Frames, RaisedError, SourceLine, Stack
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import Group, Operation, SetupCall
@@ -29,7 +31,7 @@ class SharedGroup:
     @property
     def title(self) -> str:
         group = self.first_view
-        if group.label == "default_pg" or group.name == "0":
+        if group.label == "default_pg" or (group.name == "0" and not group.foreign):
             return "default"
         label = "" if group.label == "undefined" else group.label.removeprefix("mesh_")
         return label or group.name[:8] or "unregistered"
@@ -64,10 +66,30 @@ class SharedGroup:
 
 
 class Rank:
+    """A process that the rules look at. One that has no rank goes by its pid, negated."""
+
     def __init__(self, number: int, process: Process) -> None:
+        # A queue may have a process with no rank at one end, so its messages stay out of the wait-for graph.
+        self.queues = {group.id: group for group in process.groups if group.is_queue}
+        self.messages = [op for op in process.operations if op.group in self.queues] if self.queues else []
+        if self.queues:
+            process = structs.replace(
+                process,
+                groups=[group for group in process.groups if not group.is_queue],
+                operations=[op for op in process.operations if op.group not in self.queues],
+            )
         self.number, self.process = number, process
         self.groups: dict[int, SharedGroup] = {}
         self._sites: dict[int, Site] = {}
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.number}" if self.number >= 0 else self.process.name
+
+    @property
+    def awaited_message(self) -> Operation | None:
+        """A wait for an answer or for room, before one for the next command."""
+        return min((op for op in self.messages if op.state == "blocked"), key=lambda op: op.parks, default=None)
 
     @property
     def has_ended(self) -> bool:
@@ -117,6 +139,12 @@ class Rank:
             own = None  # a pool's thread between tasks: whoever submits them decides what comes next
         return own or next((stack for stack in stacks if stack.is_main), stacks[-1] if stacks else None)
 
+    def working_stack(self, group: SharedGroup | None = None) -> Stack | None:
+        """Of the thread that uses the group; with none given, first of all that which is in a phase."""
+        threads = [phase.thread for phase in self.process.phases if not phase.idle and group is None]
+        in_phase = (stack for stack in self.process.stacks if stack.thread in threads[-1:])
+        return next(in_phase, None) or self.stack(self.lanes_of(group)[0])
+
     def lanes_of(self, group: SharedGroup | None) -> list[int]:
         """The free lanes that have used the group, the latest first; failing that, the likeliest one."""
         listeners = {self.lane(op.thread) for op in self.process.operations if op.state == "blocked"} - {0}
@@ -148,6 +176,8 @@ class Job:
         self._identify_last_rank()
         self.ranks = dict(sorted(self.ranks.items()))
         self.groups = self._share_groups()
+        self.engines = [Rank(-p.pid, p) for p in snapshot.watched if p.role == "engine" or p.rank is None]
+        self.members = self.ranks | {engine.number: engine for engine in self.engines}
 
     @property
     def world_size(self) -> int:
@@ -199,6 +229,11 @@ class Job:
         """The budget of the first of these ranks that is in a phase with one."""
         budgets = (self.budget_s(rank) for rank in ranks)
         return next((budget for budget in budgets if budget), self.snapshot.patience.stall_after_s)
+
+    @property
+    def progress_s(self) -> float:
+        """How long pending work may go without progress."""
+        return self.snapshot.patience.progress_s or self.snapshot.patience.stall_after_s
 
     def descendants(self, process: Process) -> list[Process]:
         found = [process]

@@ -1,9 +1,9 @@
 """Operations, places and ranks in the words of the person who wrote the job."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from hangdoctor.analysis.job import Rank, SharedGroup
+from hangdoctor.analysis.job import Job, Rank, SharedGroup
 from hangdoctor.analysis.signatures import family, payload
 from hangdoctor.model.code import Frame, Frames, RaisedError
 from hangdoctor.model.layers import is_own_code, user_frame
@@ -52,6 +52,8 @@ def purpose(rank: Rank, call: Operation | SetupCall) -> str:
     name = true_name(rank, call)
     if isinstance(call, SetupCall):
         return name
+    if (shared := rank.groups.get(call.group)) and shared.first_view.foreign:
+        return f"{shared.first_view.backend} {name}"
     if name == UNNAMED:
         group = rank.groups.get(call.group)
         return "an unrecorded operation" if group and group.is_uncounted else "a collective from C++"
@@ -126,5 +128,37 @@ def do(ranks: Iterable[int], singular: str, plural: str | None = None) -> str:
     return f"{name_ranks(distinct)} {singular if len(distinct) == 1 else plural or singular.removesuffix('s')}"
 
 
+def name_members(job: Job, numbers: Iterable[int]) -> str:
+    """`ranks 0-1 and the engine core (pid 7)`."""
+    distinct = sorted(set(numbers))
+    ranks = [number for number in distinct if number >= 0]
+    return " and ".join([*([name_ranks(ranks)] if ranks else []), *(job.members[n].name for n in distinct if n < 0)])
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if round(number) == 1 else 's'}"
+
+
+def figure(value: float) -> str:
+    """To two or three digits, and never with an exponent."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 1 else f"{value:.2f}"
+
+
+def duration(seconds: float) -> str:
+    return f"{figure(seconds)} s" if seconds >= 1 else f"{figure(seconds * 1000)} ms"
+
+
+def facts(noted: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in noted.items())
+
+
+def message(rank: Rank, operation: Operation) -> str:
+    return f'{operation.name} #{operation.seq} on queue "{rank.queues[operation.group].label}"'
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+    return capital(text) + ("" if text.endswith(".") else ".")

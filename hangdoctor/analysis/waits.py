@@ -14,7 +14,7 @@ _OPEN = ("blocked", "issued")
 
 
 def _receives(rank: Rank, operation: Operation) -> bool:
-    return operation.name in ("broadcast", "scatter", "recv") and operation.peer != rank.number
+    return operation.parks or (operation.name in ("broadcast", "scatter", "recv") and operation.peer != rank.number)
 
 
 def _only_listens(rank: Rank, lane: int, operations: list[Operation]) -> bool:

@@ -43,6 +43,7 @@ def _check_out(out: str) -> None:
     metavar="NAME=SECONDS",
     help="A named phase's own threshold. May be repeated.",
 )
+@click.option("--listen", metavar="[HOST:]PORT", help="Serve /healthz and /metrics there; with no host, on loopback.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     stall_after: float | None,
@@ -50,6 +51,7 @@ def run(
     on_hang: str | None,
     on_hang_exec: str | None,
     phase_budget: tuple[str, ...],
+    listen: str | None,
     command: tuple[str, ...],
 ) -> None:
     """Run a job, and report when it hangs or a rank dies.
@@ -63,7 +65,7 @@ def run(
     from hangdoctor.coordinator.supervisor import Supervisor, exit_as
 
     try:
-        options = checked(stall_after, out, on_hang, on_hang_exec, settings.parse_budgets(phase_budget))
+        options = checked(stall_after, out, on_hang, on_hang_exec, settings.parse_budgets(phase_budget), listen)
         if complaints := settings.from_environment()[1]:
             raise ValueError(complaints[0])
         if out is not None:

@@ -7,9 +7,10 @@ import msgspec
 
 from hangdoctor.collectors import procfs
 from hangdoctor.collectors.deadline import Unavailable, wait_until
+from hangdoctor.collectors.secrets import mask_text
 from hangdoctor.journal import control, places
 from hangdoctor.journal.file import JournalFile
-from hangdoctor.model.code import Stack
+from hangdoctor.model.code import Stack, Task
 from hangdoctor.readers import faulthandler_text
 
 _HANDLER_S = 0.05
@@ -44,6 +45,14 @@ def read_answer(file: JournalFile, main_thread: int) -> list[Stack]:
         return _named_stacks(file, file.beside(places.STACKS).read_bytes(), main_thread)
     except OSError:
         return []
+
+
+def read_tasks(file: JournalFile) -> list[Task]:
+    try:
+        tasks = msgspec.json.decode(file.beside(places.TASKS).read_bytes(), type=list[Task])
+    except (OSError, msgspec.DecodeError):
+        return []
+    return [msgspec.structs.replace(task, error=mask_text(task.error)) for task in tasks]
 
 
 def read_by_signal(file: JournalFile, main_thread: int, seconds: float) -> list[Stack]:

@@ -5,9 +5,9 @@ import platform
 import time
 from pathlib import Path
 
-from hangdoctor.collectors import procfs
+from hangdoctor.collectors import plugins, procfs
 from hangdoctor.collectors.journals import add_last_stacks, load_observed, read_journal
-from hangdoctor.collectors.roles import sort_into_jobs
+from hangdoctor.collectors.roles import cast, sort_into_jobs
 from hangdoctor.collectors.sources import read_sources
 from hangdoctor.journal import places
 from hangdoctor.journal.file import JournalFile
@@ -75,10 +75,11 @@ def read_folder(folder: Path) -> list[Snapshot]:
     ended = {pid: process.ending.at_ns for pid, process in processes.items() if process.ending}
     snapshots = []
     for roles in sort_into_jobs(identities, ended) or [dict.fromkeys(processes, "helper")]:
-        members = [processes[pid] for pid in roles]
-        for process in members:
-            process.role = roles[process.pid]
+        members = [cast(processes[pid], role) for pid, role in roles.items()]
+        plugins.mark_idle_stacks(members)
         snapshot = Snapshot(members, name=folder.name, post_mortem=True, sources=read_sources(members), gaps=gaps)
         snapshot.patience = _patience(snapshot.ranks)
+        chosen = (identities[pid].options.get("stall_after") for pid in roles)
+        snapshot.patience.progress_s = next((s for s in chosen if isinstance(s, float)), SHORTEST_DEFAULT_STALL_S)
         snapshots.append(snapshot)
     return snapshots

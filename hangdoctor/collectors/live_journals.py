@@ -8,7 +8,7 @@ from hangdoctor.collectors import agent_stacks
 from hangdoctor.collectors.deadline import wait_until
 from hangdoctor.collectors.journal_folder import journal_paths
 from hangdoctor.collectors.journals import load_observed, read_journal
-from hangdoctor.journal import control
+from hangdoctor.journal import control, layout
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.reader import read_identity
 from hangdoctor.model.errors import InputError
@@ -23,7 +23,10 @@ class LiveJournal:
         self.path, self._file = path, JournalFile(path, writable=True)  # kept open, since it goes when the job does
         self.identity = read_identity(self._file)
         can_answer = self.identity.answers and not self.identity.leaving_ns
-        self._question, self._asked_s = control.ask(self._file, False) if can_answer else 0, time.monotonic()
+        self._question, self._asked_s = (
+            control.ask(self._file, layout.WANT_TASKS) if can_answer else 0,
+            time.monotonic(),
+        )
 
     def read(self, outside: Process) -> Process:
         """With what was seen of the process from outside, whose pids are this namespace's."""
@@ -33,6 +36,7 @@ class LiveJournal:
         process.ending, process.stacks = process.ending or outside.ending, outside.stacks
         if answered and not process.stacks and not process.ending:
             process.stacks = agent_stacks.read_answer(file, self.identity.main_thread)
+        process.tasks = agent_stacks.read_tasks(file) if answered else []
         for name in ("pid", "parent_pid", "role", "stopped_by", "busy_ns", "threads", "pressure", "forked", "command"):
             setattr(process, name, getattr(outside, name))
         process.environment = outside.environment

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from hangdoctor.journal.reader import Identity
-from hangdoctor.model.snapshot import Role
+from hangdoctor.model.snapshot import Process, Role
 
 LOADER_TARGET = "torch.utils.data._utils.worker._worker_loop"
 
@@ -40,6 +40,21 @@ def _split_attempts(ranks: list[int], identities: Mapping[int, Identity], ended:
     return attempts
 
 
+def without_ranks(identities: Mapping[int, Identity]) -> dict[int, Role]:
+    """The roles in a job that has no ranks. A process that does all the work by itself counts as rank 0."""
+    reporting = [pid for pid, known in identities.items() if known.reports]
+    is_alone = len(reporting) == 1 and not identities[reporting[0]].title
+    own: Role = "rank" if is_alone else "engine"
+    return {pid: own if pid in reporting else "helper" for pid in identities} if reporting else {}
+
+
+def cast(process: Process, role: Role) -> Process:
+    process.role = role
+    if role == "rank" and process.rank is None:
+        process.rank, process.world_size = 0, 1
+    return process
+
+
 def sort_into_jobs(identities: Mapping[int, Identity], ended: Mapping[int, int]) -> list[dict[int, Role]]:
     """Gives each job's processes with their roles, the oldest job first. `ended` has times, by pid."""
     attempts = [
@@ -59,5 +74,8 @@ def sort_into_jobs(identities: Mapping[int, Identity], ended: Mapping[int, int])
             nearest = next((up for up in _ancestors(pid, identities) if up in all_ranks or up in launchers), None)
             if nearest in launchers or nearest in attempt:
                 roles[pid] = "loader worker" if identities[pid].target == LOADER_TARGET else "helper"
+        for pid in identities.keys() - all_ranks:
+            if identities[pid].reports and (pid in roles or len(attempts) == 1) and roles.get(pid) != "loader worker":
+                roles[pid] = "engine"
         jobs.append(roles)
-    return jobs
+    return jobs or list(filter(None, [without_ranks(identities)]))

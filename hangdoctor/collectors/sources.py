@@ -23,6 +23,8 @@ _RECENT_SITES = 256
 def _frames_of(process: Process) -> Iterator[Frame]:
     for stack in process.stacks:
         yield from (*stack.frames, *stack.earlier)
+    for hotspot in process.hotspots:
+        yield from hotspot.frames
     for error in process.exceptions:
         yield from error.frames
     recent = dict.fromkeys(call.site for call in reversed(process.calls))

@@ -1,25 +1,28 @@
 """What a verdict needs beyond the histories: the ranks' children, the kernel's view, native stacks and source."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from hangdoctor.collectors import conditions, procfs
+from hangdoctor.collectors import conditions, plugins, procfs
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.holders import OpenFiles
 from hangdoctor.collectors.native_stacks import add_native_stacks
 from hangdoctor.collectors.sources import read_sources
+from hangdoctor.model.code import Hotspot
 from hangdoctor.model.snapshot import Gap, Process, Snapshot
 
 _MAX_CHILDREN_A_RANK = 32
 _PROC_S = 2.0
 _SOURCES_S = 1.0
+_SAMPLING_S = 2
+_MAX_SAMPLED = 4
 
 
 def add_children(snapshot: Snapshot) -> list[Process]:
     """Adds and returns the ranks' descendants that the snapshot lacks."""
     tree, known, children = procfs.ProcessTree(), {process.pid for process in snapshot.processes}, []
-    for rank in (rank for rank in snapshot.ranks if not rank.ending):
+    for rank in (rank for rank in snapshot.watched if not rank.ending):
         for pid in tree.descendants(rank.pid)[:_MAX_CHILDREN_A_RANK]:
             if pid not in known and (stat := procfs.read_stat(pid)) and not stat.has_ended:
                 known.add(pid)
@@ -58,7 +61,21 @@ def try_native_stacks(snapshot: Snapshot, process: Process, has_python: bool, se
         snapshot.gaps.append(Gap("native stacks", str(error), process.pid))
 
 
+def add_hotspots(snapshot: Snapshot, sample: Callable[[Process, int], list[Hotspot]]) -> None:
+    live = [process for process in snapshot.watched if not process.ending and not process.stopped_by]
+    chosen = sorted(live, key=lambda process: process.role == "rank")[:_MAX_SAMPLED]
+    found = gather({process.pid: partial(sample, process, _SAMPLING_S) for process in chosen}, 5 * _SAMPLING_S)
+    for process in chosen:
+        if isinstance(hotspots := found[process.pid], Unavailable):
+            snapshot.gaps.append(Gap("sampled stacks", str(hotspots), process.pid))
+        else:
+            process.hotspots = hotspots
+    add_sources(snapshot)
+
+
 def add_sources(snapshot: Snapshot) -> Snapshot:
+    """And what else is known of the code at which the stacks stand."""
+    plugins.mark_idle_stacks(snapshot.processes)
     sources = gather({0: partial(read_sources, snapshot.processes)}, _SOURCES_S)[0]
     if isinstance(sources, Unavailable):
         snapshot.gaps.append(Gap("source lines", str(sources)))

@@ -7,8 +7,8 @@ from hangdoctor.model.snapshot import Process, Snapshot
 
 
 def holds_up_job(finding: Finding) -> bool:
-    """False for a mismatch that only gave a wrong result."""
-    return bool(finding.standings)
+    """False for a slow job, and for a mismatch that only gave a wrong result."""
+    return bool(finding.standings) or finding.kind == "stall"
 
 
 def _last_success_ns(process: Process) -> int:
@@ -38,10 +38,26 @@ class Incident(NamedTuple):
         """Silence is no recovery: the ranks that were held up must have moved, and none may have died."""
         waiting = {number for finding in self.diagnosis.findings for number in finding.waiting}
         seen_ns = self.seen_ns
-        return not any(process.stopped_by or _has_failed(process, seen_ns) for process in later.ranks) and all(
-            _last_success_ns(process) > seen_ns for process in later.ranks if process.rank in waiting
-        )
+        if any(process.stopped_by or _has_failed(process, seen_ns) for process in later.watched):
+            return False
+        if self.diagnosis.findings[0].kind != "stall":
+            return all(_last_success_ns(process) > seen_ns for process in later.ranks if process.rank in waiting)
+        reports = [process.progress for process in later.watched if process.progress and not process.ending]
+        if any(progress.pending for progress in reports):
+            return any(progress.advanced_ns > seen_ns for progress in reports)
+        left_phase = any(p.phases for p in self.snapshot.watched) and not any(p.phases for p in later.watched)
+        moved = any(_last_success_ns(process) > seen_ns for process in later.watched)
+        return left_phase or moved or any(progress.reported_ns > seen_ns for progress in reports)
 
 
 class Recovery(NamedTuple):
     lasted_s: float
+
+
+class Remark(NamedTuple):
+    """Worth a line, and no bundle."""
+
+    text: str
+
+
+Event = Incident | Recovery | Remark

@@ -6,19 +6,25 @@ import socket
 import subprocess
 import time
 import traceback
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from hangdoctor.collectors.deadline import gather
+from hangdoctor.collectors.deadline import gather, wait_until
 from hangdoctor.collectors.output_tail import RELAYED, read_output
 from hangdoctor.coordinator import actions, missing_agent, run_link, settings
-from hangdoctor.coordinator.incident import Incident, Recovery
+from hangdoctor.coordinator.incident import Incident, Recovery, Remark
 from hangdoctor.coordinator.job_watch import JobWatch
 from hangdoctor.coordinator.registry import Registry
 from hangdoctor.journal import coordinator_process, places
 
+if TYPE_CHECKING:
+    from hangdoctor.coordinator.endpoint import Status
+
 _TICK_S = 0.2
+_CALLBACK_S = 10.0
 _SUSPENDED_S = 2.0
 _HOOK_S = 60.0
 
@@ -39,6 +45,7 @@ class Coordinator:
         self._command_ended = self._has_killed = self._keep_journals = self._has_failed = False
         self._hooks: list[subprocess.Popen[bytes]] = []
         self._last_words: str | None = None
+        self._status: Status | None = None
 
     def _settings(self) -> settings.Settings:
         for tracked in self._registry.processes.values():
@@ -76,12 +83,36 @@ class Coordinator:
                 if status := self._hooks.pop().wait(max(0, deadline - time.monotonic())):
                     self._voice.say(f"the --on-hang-exec command exited with status {status}")
 
+    def _publish(self, listen: str | None) -> None:
+        if listen and self._status is None:
+            from hangdoctor.coordinator import endpoint
+
+            self._status = endpoint.Status()
+            try:
+                endpoint.serve(listen, self._status)
+            except (OSError, UnicodeError) as error:
+                self._voice.say(
+                    f"cannot listen on {listen} ({error}); choose another --listen. The job is still watched"
+                )
+        if self._status:
+            self._status.update(self._registry.watches)
+
+    def _tell_listeners(self, watch: JobWatch, incident: Incident, bundle: Path | None, waits: bool) -> None:
+        listeners = [tracked for tracked in watch.members if tracked.identity.listens and not tracked.has_ended]
+        told = msgspec.json.encode({**msgspec.to_builtins(incident.diagnosis), "bundle": bundle and str(bundle)})
+        gather({tracked: partial(tracked.tell, told) for tracked in listeners}, _CALLBACK_S)
+        wait_until(lambda: not waits or not any(tracked.is_being_told for tracked in listeners), _CALLBACK_S)
+
     def _respond(self, watch: JobWatch, incident: Incident, options: settings.Settings) -> None:
         files = self._plan.output_files if self._plan else {}
         output = gather({0: lambda: read_output(self._folder, files)}, 1)[0]
         out, summary = os.path.join(self._directory, options.out), self._renderer.summary(incident)
         bundle = actions.save(incident, out, summary, output if isinstance(output, str) else "", self._voice.say)
         self._voice.report(incident, bundle)
+        if self._status:
+            self._status.count(incident.diagnosis.findings[0].kind, incident.diagnosis.state)
+        ends_job = options.on_hang == "kill" and incident.diagnosis.state == "hung" and not watch.is_over
+        self._tell_listeners(watch, incident, bundle, waits=ends_job)
         if bundle is None:
             self._keep_journals = True
             self._voice.say(f"the job is left as it is, and its journals stay in {self._folder}")
@@ -89,14 +120,14 @@ class Coordinator:
         self._last_words = f"{incident.diagnosis.findings[0].headline}; see the report above, or {bundle}"
         if options.on_hang_exec:
             self._hooks.append(actions.start_hook(options.on_hang_exec, bundle))
-        if options.on_hang == "kill" and incident.diagnosis.state == "hung" and not watch.is_over:
+        if ends_job:
             self._wait_for_hooks()
             self._kill(watch)
 
     def _kill(self, watch: JobWatch) -> None:
         self._voice.say("ending the job, as --on-hang kill asks")
         self._voice.finish()
-        pids = [rank.pid for rank in watch.ranks if rank.exit.stat() and not rank.has_ended]
+        pids = [rank.pid for rank in watch.watched if rank.exit.stat() and not rank.has_ended]
         if self._link and self._plan:
             self._has_killed = True
             run_link.send(self._link, run_link.KILLING)
@@ -113,10 +144,13 @@ class Coordinator:
                 if isinstance(event, Recovery):
                     self._last_words = None
                     self._voice.say(f"the job has recovered, after about {event.lasted_s:.0f} s")
+                elif isinstance(event, Remark):
+                    self._voice.say(event.text)
                 else:
                     self._respond(watch, event, options)
             if watch.is_over:
                 self._registry.retire(watch, self._keep_journals)
+        self._publish(options.listen)
         if self._agent_check and (complaint := self._agent_check.complaint(self._registry.processes)):
             self._voice.say(complaint)
 

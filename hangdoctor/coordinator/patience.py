@@ -15,6 +15,7 @@ class WaitHistory:
     def __init__(self) -> None:
         self._waits_s: deque[float] = deque(maxlen=_REMEMBERED)
         self._open: set[int] = set()
+        self._advanced_ns = self._owed_since_ns = 0
 
     def observe(self, waiting_since_ns: set[int], now_ns: int, excused_ns: int) -> None:
         """A wait during which the job was idle, paused or in a budgeted phase says nothing of its steps."""
@@ -23,6 +24,16 @@ class WaitHistory:
             if since_ns > excused_ns and waited_s > _TOO_SHORT_TO_MATTER_S:
                 self._waits_s.append(waited_s)
         self._open = waiting_since_ns
+
+    def observe_progress(self, advanced_ns: int, owed_since_ns: int, excused_ns: int) -> None:
+        """`owed_since_ns` is since when work has been pending, or 0 if none is."""
+        if advanced_ns and not self._advanced_ns:
+            self._waits_s.clear()  # loading a model says nothing of a step
+        elif advanced_ns > self._advanced_ns and self._owed_since_ns:
+            waited_s = (advanced_ns - max(self._advanced_ns, self._owed_since_ns, excused_ns)) / 1e9
+            if waited_s > _TOO_SHORT_TO_MATTER_S:
+                self._waits_s.append(waited_s)
+        self._advanced_ns, self._owed_since_ns = advanced_ns, owed_since_ns
 
     @property
     def stall_after_s(self) -> float:

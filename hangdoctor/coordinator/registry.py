@@ -88,23 +88,36 @@ class Registry:
     def _has_moved(self, name: str) -> bool:
         return any(self.folder.parent.glob(f"*/{name}"))
 
+    def _is_watched(self, pid: int) -> bool:
+        identity = self.processes[pid].identity
+        return identity.rank is not None or identity.reports
+
     def _regroup(self) -> None:
         ended = {pid: t.observed.ending.at_ns for pid, t in self.processes.items() if t.observed.ending}
-        spent = sorted((pid for pid in ended if self.processes[pid].identity.rank is None), key=lambda pid: ended[pid])
+        spent = sorted((pid for pid in ended if not self._is_watched(pid)), key=lambda pid: ended[pid])
         for pid in spent[:-_ENDED_HELPERS_KEPT]:
             self.processes.pop(pid).discard()
         earlier, self.watches = self.watches, []
         for roles in sort_into_jobs({pid: tracked.identity for pid, tracked in self.processes.items()}, ended):
             members = {self.processes[pid]: role for pid, role in roles.items()}
-            watch = next((w for w in earlier if any(members.get(rank) == "rank" for rank in w.ranks)), None)
+            if any(tracked.outlived_its_job for tracked in members) and not any(
+                t.identity.initialised for t in members
+            ):
+                continue
+            watch = next(
+                (w for w in earlier if any(members.get(t) == w.members[t] for t in w.ranks or w.watched)), None
+            )
             if watch is None or watch in self.watches:
                 watch = JobWatch(members)
             watch.members = members
             self.watches.append(watch)
 
     def retire(self, watch: JobWatch, keep_files: bool) -> None:
-        for rank in watch.ranks:
-            self.processes.pop(rank.pid).discard(keep_files)
+        for tracked in watch.watched:
+            # What is left of an engine that has been reported on has nothing new to tell.
+            tracked.outlived_its_job = watch.has_open_incident
+            if tracked.has_ended and tracked.pid in self.processes:
+                self.processes.pop(tracked.pid).discard(keep_files)
         self.watches.remove(watch)
         self._regroup()
 

@@ -17,6 +17,7 @@ class Settings(msgspec.Struct):
     on_hang: str = "report"
     on_hang_exec: str | None = None
     phase_budgets: dict[str, float] = {}
+    listen: str | None = None
 
 
 def parse_budgets(pairs: Iterable[str]) -> dict[str, str]:

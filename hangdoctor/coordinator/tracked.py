@@ -11,16 +11,19 @@ from hangdoctor.collectors.journals import Observed, read_journal, save_observed
 from hangdoctor.collectors.oom import OomWatch
 from hangdoctor.collectors.recorder_symbols import TorchNotLoaded, find_recorders
 from hangdoctor.collectors.stack_trail import StackTrail
-from hangdoctor.journal import control, layout, records
+from hangdoctor.journal import control, counters, layout, places, records
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.reader import read_identity, read_phases
-from hangdoctor.model.code import Stack
+from hangdoctor.model.code import Stack, Task
+from hangdoctor.model.progress import Progress
 from hangdoctor.model.snapshot import Gap, Phase, Process
 
 _GIL_HELD_AFTER_S = 1.0
 _DUMP_TAKES_S = 2.0
 _STALE_HEARTBEAT_NS = 500_000_000
-_USAGE_WINDOW_S = (0.4, 30.0)
+USAGE_WINDOW_S = 0.4
+_USAGE_KEEPS_S = 30.0
+_WAITS_FOR_WORK = layout.OP_MESSAGE | layout.OP_PARKS
 
 
 class TrackedProcess:
@@ -32,10 +35,12 @@ class TrackedProcess:
         self.exit = ExitWatch(self.pid, self.identity.start_ticks)
         self.observed = Observed()
         self.phases: list[Phase] = []
+        self.progress: Progress | None = None
+        self.outlived_its_job = False
         self.waiting_since_ns: set[int] = set()
         """When each of its present waits began."""
         self.moved_ns = self.identity.started_ns
-        self.busy_ns = self.excused_ns = 0
+        self.busy_ns = self.measured_ns = self.excused_ns = 0
         self._takes_part = self._mirror_settled = False
         self._recorder_gap: str | None = None
         self._usage: tuple[float, procfs.Usage] | None = None
@@ -54,7 +59,11 @@ class TrackedProcess:
     @property
     def is_blind(self) -> bool:
         """Nothing shows what its C++ code issues, short of asking."""
-        return bool(self.header.group_limit) and not self.header.mirror_events
+        return bool(self.header.torch_groups) and not self.header.mirror_events
+
+    @property
+    def advanced_ns(self) -> int:
+        return self.progress.advanced_ns if self.progress else 0
 
     def heartbeat_is_stale(self, now_ns: int) -> bool:
         return not self.has_ended and 0 < self.header.heartbeat_ns < now_ns - _STALE_HEARTBEAT_NS
@@ -84,12 +93,13 @@ class TrackedProcess:
         if not self._takes_part:
             self._takes_part = first = True
             self._welcome()
-        if header.group_limit and not self._mirror_settled:
+        if header.torch_groups and not self._mirror_settled:
             self._arm_mirror()
         if first or header.posted_phases != before.posted_phases:
             self.phases = read_phases(self.file)
-        counters = ("tap_events", "mirror_events", "posted_setup", "advanced_ns")
-        if first or any(getattr(header, name) != getattr(before, name) for name in counters):
+        advanced_ns, self.progress = self.advanced_ns, counters.read_progress(self.file)
+        events = ("tap_events", "mirror_events", "posted_setup")
+        if first or self.advanced_ns != advanced_ns or any(getattr(header, n) != getattr(before, n) for n in events):
             self.moved_ns, self._trail = time.time_ns(), StackTrail()
             self._read_waits()
         return self.identity != previous
@@ -106,7 +116,8 @@ class TrackedProcess:
 
     def _read_waits(self) -> None:
         tapped = records.read_open(self.file, self.header, tapped=True)
-        self.waiting_since_ns = {max(r.entered_ns, r.waited_ns) for r in tapped if r.flags & layout.OP_BLOCKING}
+        blocked = (r for r in tapped if r.flags & (layout.OP_BLOCKING | _WAITS_FOR_WORK) == layout.OP_BLOCKING)
+        self.waiting_since_ns = {max(r.entered_ns, r.waited_ns) for r in blocked}
         self.waiting_since_ns |= {r.entered_ns for r in records.read_open(self.file, self.header, tapped=False)[:4]}
 
     def _arm_mirror(self) -> None:
@@ -119,12 +130,13 @@ class TrackedProcess:
 
     def sample_usage(self, tree: procfs.ProcessTree) -> None:
         now = time.monotonic()
-        if self._usage and now - self._usage[0] < _USAGE_WINDOW_S[0]:
+        if self._usage and now - self._usage[0] < USAGE_WINDOW_S:
             return
         usage = procfs.read_usage(self.pid, tree)
         then, before = self._usage or (now, usage)
-        if 0 < now - then < _USAGE_WINDOW_S[1] and usage.shows_work_since(before, now - then):
-            self.busy_ns = time.time_ns()
+        if 0 < now - then < _USAGE_KEEPS_S:
+            self.measured_ns = time.time_ns()
+            self.busy_ns = self.measured_ns if usage.shows_work_since(before, now - then) else self.busy_ns
         self._usage = now, usage
 
     def stopped_by(self, now_ns: int) -> str | None:
@@ -132,7 +144,7 @@ class TrackedProcess:
         stat = None if beats or self.has_ended else self.exit.stat()
         return procfs.stopped_by(self.pid, stat) if stat else None
 
-    def ask(self, dump_after_s: float | None = None) -> bool | None:
+    def ask(self, dump_after_s: float | None = None, wanted: int = 0) -> bool | None:
         """True if the agent answered, False if the GIL is held, None if there is nobody to ask.
 
         Torch's dump pauses the job, so it is asked for only once the counters have long stood still.
@@ -145,14 +157,17 @@ class TrackedProcess:
         wants_dump = wants_dump and self._dumped_for != self.last_moved_ns
         if self._unanswered is None or self.file.header().answered >= self._unanswered[0]:
             allowed_s = _DUMP_TAKES_S if wants_dump else _GIL_HELD_AFTER_S
-            self._unanswered = control.ask(self.file, wants_dump), time.monotonic() + allowed_s
+            self._unanswered = (
+                control.ask(self.file, wanted | layout.WANT_DUMP * wants_dump),
+                time.monotonic() + allowed_s,
+            )
             self._dumped_for = self.last_moved_ns if wants_dump else self._dumped_for
         question, deadline = self._unanswered
         if not wait_until(lambda: self.file.header().answered >= question, deadline - time.monotonic()):
             return False
-        counters = [slot.group.issued for slot in records.read_groups(self.file, self.file.header()).values()]
-        if self.is_blind and counters != self._counters:
-            self._counters, self._counters_moved_ns = counters, time.time_ns()
+        issued = [slot.group.issued for slot in records.read_groups(self.file, self.file.header()).values()]
+        if self.is_blind and issued != self._counters:
+            self._counters, self._counters_moved_ns = issued, time.time_ns()
         return True
 
     @property
@@ -169,8 +184,27 @@ class TrackedProcess:
             answered is False and not process.stopped_by and not process.leaving_ns and not process.ending
         )
         if answered:
-            process.stacks = self.trace(agent_stacks.read_answer(self.file, self.identity.main_thread))
+            process.stacks = self.trace(self._answered_stacks())
         return process
+
+    def _answered_stacks(self) -> list[Stack]:
+        return agent_stacks.read_answer(self.file, self.identity.main_thread)
+
+    def ask_for_stacks(self) -> list[Stack]:
+        return self._answered_stacks() if self.ask() else []
+
+    def ask_for_tasks(self) -> list[Task]:
+        return agent_stacks.read_tasks(self.file) if self.ask(wanted=layout.WANT_TASKS) else []
+
+    def tell(self, diagnosis: bytes) -> None:
+        """For its on_diagnosis function."""
+        with contextlib.suppress(OSError):
+            places.replace_private(str(self.file.beside(places.DIAGNOSIS)), diagnosis)
+            self.ask()
+
+    @property
+    def is_being_told(self) -> bool:
+        return any(self.file.beside(suffix).exists() for suffix in (places.DIAGNOSIS, places.DELIVERING))
 
     def trace(self, stacks: list[Stack]) -> list[Stack]:
         """Adds where each thread was at the earlier looks since the process last moved."""

@@ -17,10 +17,10 @@ def introduce(file: JournalFile) -> None:
     _set(file, layout.CONTROL_COORDINATOR_PID, os.getpid())
 
 
-def ask(file: JournalFile, want_dump: bool) -> int:
+def ask(file: JournalFile, wanted: int) -> int:
     """Returns the number that the header's `answered` will reach."""
     question = int.from_bytes(file.read(layout.CONTROL_QUESTION, 4), "little") + 1
-    _set(file, layout.CONTROL_WANT_DUMP, want_dump)
+    _set(file, layout.CONTROL_WANTED, wanted)
     _set(file, layout.CONTROL_QUESTION, question)
     return question
 

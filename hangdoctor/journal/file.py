@@ -26,10 +26,8 @@ class Header(NamedTuple):
     mirror_events: int
     tap_closed: int
     mirror_closed: int
-    done: int
-    pending: int
-    progress_ns: int
-    advanced_ns: int
+    transfers: int
+    sampled: int
     exit_ns: int
     exit_status: int
     grown: int
@@ -40,6 +38,7 @@ class Header(NamedTuple):
     mirror_open_limit: int
     group_limit: int
     links_full: int
+    torch_groups: int
     posted_identity: int
     posted_exceptions: int
     posted_setup: int

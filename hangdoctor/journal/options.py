@@ -17,12 +17,21 @@ def seconds(name: str, value: object) -> float:
     return number
 
 
+def address(value: object) -> tuple[str, int]:
+    """From `PORT` or `HOST:PORT`. With no host it is loopback."""
+    host, _, port = str(value).rpartition(":")
+    if not (port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
+        raise ValueError(f"listen must be PORT or HOST:PORT, such as 9464 or 0.0.0.0:9464; got {value!r}")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
 def checked(
     stall_after: object = None,
     out: "str | os.PathLike[str] | None" = None,
     on_hang: str | None = None,
     on_hang_exec: str | None = None,
     phase_budgets: Mapping[str, object] | None = None,
+    listen: object = None,
 ) -> dict[str, object]:
     """Returns the options that were given, as plain data."""
     options: dict[str, object] = {}
@@ -42,4 +51,7 @@ def checked(
         options["phase_budgets"] = {
             str(name): seconds(f"the budget of phase {name!r}", budget) for name, budget in phase_budgets.items()
         }
+    if listen is not None:
+        address(listen)
+        options["listen"] = str(listen)
     return options

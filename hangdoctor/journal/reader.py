@@ -1,18 +1,18 @@
 """Turns a journal into a Process."""
 
+import itertools
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct, structs
 
-from hangdoctor.journal import layout, records
+from hangdoctor.journal import counters, layout, records
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.join import join
 from hangdoctor.model.code import Frames, RaisedError
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.operations import UNNAMED, Group, Operation, OperationState, SetupCall
-from hangdoctor.model.snapshot import Ending, Note, Phase, Process, Progress
+from hangdoctor.model.snapshot import Ending, Note, Phase, Process
 
 
 class Identity(Struct):
@@ -28,11 +28,19 @@ class Identity(Struct):
     world_size: int | None = None
     world: str = ""
     initialised: bool = False
-    """It called init_process_group, so its rank is more than a launcher's word."""
+    """It called init_process_group, or a plugin spoke for it, so its rank is more than a launcher's word."""
     target: str = ""
+    reports: bool = False
+    """It has reported progress or a phase."""
+    title: str = ""
+    front_end: bool = False
+    group_labels: dict[str, str] = {}
+    listens: bool = False
+    """It has an on_diagnosis function."""
     answers: bool = False
     main_thread: int = 0
     leaving_ns: int = 0
+    stopping_ns: int = 0
     options: dict[str, Any] = {}
     problems: list[str] = []
 
@@ -109,15 +117,19 @@ def read_process(
     process.exceptions = _read_errors(file, layout.BOARD_EXCEPTIONS)
     if header.exit_ns:
         process.ending = Ending(header.exit_ns, header.exit_status)
-    if header.progress_ns:
-        pending = header.pending if header.pending >= 0 else None
-        process.progress = Progress(header.done, header.progress_ns, header.advanced_ns, pending)
+    process.title, process.front_end = identity.title, identity.front_end
+    process.stopping_ns = identity.stopping_ns
+    process.progress = counters.read_progress(file)
     if header.grown:
         process.phases, process.handled = read_phases(file), _read_errors(file, layout.BOARD_HANDLED)
-        process.notes = list(file.posts(layout.BOARD_NOTES, Note, newest).values())
+        notes = file.posts(layout.BOARD_NOTES, Note, newest)
+        process.notes = [structs.replace(note, serial=serial) for serial, note in notes.items()]
+        process.history = [] if newest else counters.read_history(file, observed_ns)
         process.setup_calls = _read_setup_calls(file)
         _read_history(file, process, newest, hindsight or Hindsight())
-        sites = {call.site for call in process.setup_calls} | {op.site for op in process.operations}
+        for group in process.groups:
+            group.label = group.label if group.foreign else identity.group_labels.get(group.name, group.label)
+        sites = {call.site for call in process.calls} | {note.site for note in process.notes}
         process.sites = {site: file.site(site) for site in sites if site}
     return process
 
@@ -125,7 +137,7 @@ def read_process(
 def _read_history(file: JournalFile, process: Process, newest: int | None, hindsight: Hindsight) -> None:
     # Counters, then the mirror: a tapped call is always on record before either shows it.
     header, decoder = file.header(), records.Decoder(file)
-    slots = records.read_groups(file, header)
+    slots = records.read_groups(file, header, process.rank)
     raw = {tapped: records.read_records(file, tapped, newest) for tapped in (False, True)}
     groups = {serial: slot.group for serial, slot in slots.items()}
     entries, calls = (
@@ -134,16 +146,18 @@ def _read_history(file: JournalFile, process: Process, newest: int | None, hinds
     )
     process.groups = list(groups.values())
     if not entries and hindsight.read_dump:
-        entries = hindsight.read_dump(process.groups)
+        entries = hindsight.read_dump([group for group in process.groups if not group.foreign])
     counted = {group.id: group.issued for group in process.groups}
     doubtful = layout.GROUP_RACED | layout.GROUP_SELF_COUNTED
-    process.operations = join(
-        groups,
-        calls,
+    joined = join(
+        {serial: group for serial, group in groups.items() if not group.foreign},
+        [call for call in calls if not groups[call.group].foreign],
         entries,
         recorded={serial: slot.recorded for serial, slot in slots.items()},
         unreliable={serial for serial, slot in slots.items() if slot.flags & doubtful},
     )
+    foreign = (call for call in calls if groups[call.group].foreign)
+    process.operations = sorted([*joined, *foreign], key=lambda operation: operation.entered_ns)
     process.links, process.links_complete = records.read_links(file, slots), not header.links_full
     for slot in slots.values():
         if slot.group.numbering == "backend":
@@ -158,7 +172,7 @@ def _rely_on_counter(process: Process, slot: records.GroupSlot, counted: int, hi
     group.issued = max([counted, *positions])
     skips = any(
         (later.seq or 0) > (earlier.seq or 0) + 1 and not earlier.name.startswith("reduce_scatter")
-        for earlier, later in pairwise(known)
+        for earlier, later in itertools.pairwise(known)
     )
     group.exact = not slot.flags & layout.GROUP_RACED and (hindsight.counters_fresh or not skips)
     if counted > max(positions, default=0) and not (known and known[-1].name.startswith("reduce_scatter")):

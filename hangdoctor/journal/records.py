@@ -39,25 +39,36 @@ class Record(NamedTuple):
     details: bytes
 
 
+class _Description(msgspec.Struct, array_like=True):
+    name: str
+    label: str
+    backend: str
+    generation: int
+    own_rank: int | None = None
+
+
 class GroupSlot(NamedTuple):
     group: Group
     flags: int
     recorded: int
 
 
-def read_groups(file: JournalFile, header: Header) -> dict[int, GroupSlot]:
+def read_groups(file: JournalFile, header: Header, rank: int | None = None) -> dict[int, GroupSlot]:
     slots = {}
     for raw in file.slots(layout.GROUPS, 0, header.group_limit, stamp_size=4):
         serial, flags, issued, recorded, _, created, closed, _, members, stride, digest, description = (
             layout.GROUP.unpack(raw)
         )
         try:
-            name, label, backend, generation = msgspec.json.decode(
-                description.rstrip(b"\0"), type=tuple[str, str, str, int]
-            )
+            said = msgspec.json.decode(description.rstrip(b"\0"), type=_Description)
         except (msgspec.DecodeError, UnicodeError):
             continue
-        group = Group(serial, name, file.members(members), label, backend, generation)
+        group = Group(serial, said.name, file.members(members), said.label, said.backend, said.generation)
+        if flags & layout.GROUP_FOREIGN:
+            group.foreign, group.is_queue = True, bool(flags & layout.GROUP_QUEUE)
+            group.exact = not flags & layout.GROUP_RACED
+            if said.own_rank != rank:  # it numbers the ranks in a way of its own
+                group.members = None
         group.on_device = bool(flags & layout.GROUP_ON_DEVICE)
         group.issued, group.created_ns, group.closed_ns = issued, created, closed
         if stride:
@@ -187,4 +198,5 @@ class Decoder:
             thread=record.thread,
             thread_name=self._file.string(record.thread_name),
             exception=record.exception,
+            parks=bool(record.flags & layout.OP_PARKS),
         )

@@ -25,6 +25,8 @@ class Stack(Struct, omit_defaults=True):
     """Its innermost frame at each earlier look."""
     locals: dict[str, str] = {}
     """By `function.name`, and only where the user asked for them."""
+    idle: bool = False
+    """A plugin knows it as one that waits for work."""
 
     @property
     def has_moved(self) -> bool:
@@ -34,6 +36,21 @@ class Stack(Struct, omit_defaults=True):
     def is_moving(self) -> bool:
         """Also at the latest looks, so it has not just come to rest."""
         return len({*self.earlier[-2:], *self.frames[:1]}) > 1
+
+
+class Task(Struct, omit_defaults=True):
+    """The asyncio tasks that wait at one place, or one that died unnoticed."""
+
+    frames: Frames
+    count: int = 1
+    error: str = ""
+
+
+class Hotspot(Struct, omit_defaults=True):
+    thread_name: str
+    frames: Frames
+    share: float
+    """Of the time that the thread was sampled."""
 
 
 class SourceLine(Struct, omit_defaults=True):

@@ -20,6 +20,8 @@ Kind = Literal[
     "straggler",
     "undecided",
 ]
+Cause = Literal["overload", "leak", "backlog", "held-back output", "latency", "step time"]
+"""Of a slowdown."""
 
 
 class OperationSummary(Struct):
@@ -30,10 +32,12 @@ class OperationSummary(Struct):
 
 
 class Location(Struct, frozen=True):
-    rank: int
+    rank: int | None
+    """None in a process that has no rank."""
     file: str
     line: int
     function: str
+    pid: int = 0
 
 
 class Standing(Struct):
@@ -42,12 +46,16 @@ class Standing(Struct):
     ranks: list[int]
     doing: str
     where: str
+    who: str = ""
+    is_culprit: bool = False
 
 
 class Finding(Struct, kw_only=True):
     kind: Kind
     confidence: Confidence
     culprits: list[int]
+    culprit_pids: list[int] = []
+    """Also of culprits that have no rank."""
     waiting: list[int] = []
     operations: list[OperationSummary] = []
     locations: list[Location] = []
@@ -56,6 +64,8 @@ class Finding(Struct, kw_only=True):
     advice: list[str] = []
     standings: list[Standing] = []
     waited_s: float = 0.0
+    cause: Cause | None = None
+    figures: dict[str, float] = {}
 
 
 class Diagnosis(Struct, kw_only=True):

@@ -13,7 +13,8 @@ _TORCH = re.compile(
     r"(?:-packages|/pytorch)/torch/|(?:^|/)torch/(?:distributed|autograd|nn|utils|cuda|_\w+)[/.]"
     r"|/torchinductor_[^/]*/|^<eval_with_key>"
 )
-_PYTHON = re.compile(r"^<frozen |/lib(?:64)?/python3\.\d+t?/|/hangdoctor/agent/|^\?$")
+_OURS = re.compile(r"/hangdoctor/(agent|plugin)/|/hangdoctor_plugins/")
+_PYTHON = re.compile(rf"^<frozen |/lib(?:64)?/python3\.\d+t?/|{_OURS.pattern}|^\?$")
 _ENTRY_SCRIPT = re.compile(r"/bin/[^/.]+$|^<string>$")
 
 
@@ -21,7 +22,7 @@ _ENTRY_SCRIPT = re.compile(r"/bin/[^/.]+$|^<string>$")
 def layer_of(file: str) -> Layer:
     if _TORCH.search(file):
         return "torch"
-    if _PACKAGE.search(file) and "/hangdoctor/agent/" not in file:
+    if _PACKAGE.search(file) and not _OURS.search(file):
         return "package"
     return "python" if _PYTHON.search(file) else "user"
 

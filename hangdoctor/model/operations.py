@@ -51,6 +51,8 @@ class Operation(Struct, omit_defaults=True):
     thread_name: str = ""
     """Empty for a thread that Python did not start, and for what C++ issued."""
     exception: int = 0
+    parks: bool = False
+    """A worker waits here for its next command."""
 
     @property
     def counted_apart(self) -> bool:
@@ -71,6 +73,10 @@ class Group(Struct, omit_defaults=True):
     backend: str = ""
     generation: int = 0
     on_device: bool = False
+    foreign: bool = False
+    """A plugin recorded it, and torch.distributed does not know it."""
+    is_queue: bool = False
+    """`issued` then counts this end's messages."""
     issued: int = 0
     """The position of the last collective that the rank entered."""
     exact: bool = True

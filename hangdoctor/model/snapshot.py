@@ -4,11 +4,13 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from hangdoctor.model.code import Frames, RaisedError, SourceLine, Stack
+from hangdoctor.model.code import Frames, Hotspot, RaisedError, SourceLine, Stack, Task
 from hangdoctor.model.conditions import Pressure, Thread
 from hangdoctor.model.operations import Group, Link, Operation, SetupCall
+from hangdoctor.model.progress import Counters, Progress, Served
 
-Role = Literal["rank", "launcher", "loader worker", "helper"]
+Role = Literal["rank", "engine", "launcher", "loader worker", "helper"]
+"""An `engine` process has no rank, but reports on the job's work: a scheduler, a driver or an API server."""
 SHORTEST_DEFAULT_STALL_S = 15.0
 LONGEST_DEFAULT_STALL_S = 120.0
 
@@ -32,13 +34,9 @@ class Phase(Struct, omit_defaults=True):
 class Note(Struct):
     at_ns: int
     facts: dict[str, str | int | float | bool | None]
-
-
-class Progress(Struct, omit_defaults=True):
-    done: int
-    reported_ns: int
-    advanced_ns: int = 0
-    pending: int | None = None
+    site: int = 0
+    serial: int = 0
+    """Its place among all the notes of its process, from 1."""
 
 
 class Process(Struct, omit_defaults=True):
@@ -49,6 +47,9 @@ class Process(Struct, omit_defaults=True):
     role: Role = "helper"
     target: str = ""
     """The function that multiprocessing runs in it."""
+    title: str = ""
+    front_end: bool = False
+    """It only hands requests on."""
     rank: int | None = None
     world_size: int | None = None
     started_ns: int = 0
@@ -59,6 +60,8 @@ class Process(Struct, omit_defaults=True):
     """When it was last seen idle, compiling, or in a phase with a budget of its own."""
     leaving_ns: int = 0
     """When its Python program came to an end."""
+    stopping_ns: int = 0
+    """When it began to shut the engine down."""
     ending: Ending | None = None
     stopped_by: str | None = None
     gil_held: bool = False
@@ -78,13 +81,23 @@ class Process(Struct, omit_defaults=True):
     phases: list[Phase] = []
     notes: list[Note] = []
     progress: Progress | None = None
+    history: list[Counters] = []
+    """The last minutes, oldest first. Each holds until the next."""
     stacks: list[Stack] = []
+    tasks: list[Task] = []
+    hotspots: list[Hotspot] = []
     threads: list[Thread] = []
     pressure: Pressure = field(default_factory=Pressure)
     forked: bool = False
     command: list[str] = []
     environment: dict[str, str] = {}
     versions: dict[str, str] = {}
+
+    @property
+    def name(self) -> str:
+        if self.role == "rank" and self.rank is not None:
+            return f"rank {self.rank}"
+        return f"the {self.title} (pid {self.pid})" if self.title else f"pid {self.pid}"
 
     @property
     def calls(self) -> list[Operation | SetupCall]:
@@ -114,6 +127,10 @@ class Patience(Struct, omit_defaults=True):
     phase_budgets: dict[str, float] = {}
     counting_from_ns: int = 0
     """Time before this does not count: the job was paused, or the clock was set."""
+    progress_s: float | None = None
+    """For the rules on progress, where it differs from `stall_after_s`."""
+    progress_from_ns: int = 0
+    """Until this, some process had a good reason to hold the work up."""
 
     def budget(self, phases: list[Phase]) -> float | None:
         """That of the innermost open phase that has one."""
@@ -133,7 +150,12 @@ class Snapshot(Struct, omit_defaults=True):
     sources: dict[str, dict[int, SourceLine]] = {}
     host: dict[str, str] = {}
     gaps: list[Gap] = []
+    served: Served | None = None
 
     @property
     def ranks(self) -> list[Process]:
         return [process for process in self.processes if process.role == "rank"]
+
+    @property
+    def watched(self) -> list[Process]:
+        return [process for process in self.processes if process.role in ("rank", "engine")]

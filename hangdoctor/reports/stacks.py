@@ -30,8 +30,8 @@ def _brief(frames: Frames) -> Frames:
 
 
 def _owner(process: Process, snapshot: Snapshot) -> str:
-    if process.role == "rank":
-        return f"pid {process.pid}"
+    if process.role in ("rank", "engine"):
+        return process.name
     parent = next((rank for rank in snapshot.ranks if rank.pid == process.parent_pid), None)
     return f"{process.role} {process.pid}" + (f" of rank {parent.rank}" if parent else "")
 
@@ -44,6 +44,8 @@ def _threads(process: Process, guilty: bool, full: bool) -> Iterator[tuple[str, 
             native = thread.native_frames if thread and full else ()
             name = "" if stack.is_main else stack.name or str(stack.tid or stack.thread)
             yield name, stack.frames if full else _brief(stack.frames), native
+    for task in process.tasks if full else ():
+        yield f"asyncio: {task.error or f'{task.count} waiting'}", task.frames, ()
     for thread in () if process.stacks else process.threads:
         if thread.tid == process.pid or (full and thread.native_frames):
             state = _STATES.get(thread.state, thread.state)
@@ -54,20 +56,20 @@ def _threads(process: Process, guilty: bool, full: bool) -> Iterator[tuple[str, 
 
 
 def merge_stacks(snapshot: Snapshot, culprits: Collection[int], full: bool) -> list[MergedStack]:
-    """Culprits first. In brief, only the ranks' main threads and a culprit's threads in its own code."""
+    """Culprits, given by pid, come first. In brief, only main threads and a culprit's threads in its own code."""
     shared: dict[tuple[bool, str, Frames, tuple[str, ...]], list[int]] = {}
     others = []
     for process in snapshot.processes:
-        guilty = process.role == "rank" and process.rank in culprits
+        guilty = process.pid in culprits
         for name, frames, native in _threads(process, guilty, full):
             thread = f', thread "{name}"' if name else ""
             if process.role == "rank" and process.rank is not None:
                 shared.setdefault((not guilty, thread, frames, native), []).append(process.rank)
-            elif full or process.role == "rank":
-                others.append(MergedStack(_owner(process, snapshot) + thread, frames, False, native))
+            elif full or process.role in ("rank", "engine"):
+                others.append(MergedStack(_owner(process, snapshot) + thread, frames, guilty, native))
     ordered = sorted(shared.items(), key=lambda item: (item[0][0], bool(item[0][1]), min(item[1])))
     merged = [
         MergedStack(name_ranks(ranks) + thread, frames, not innocent, native)
         for (innocent, thread, frames, native), ranks in ordered
     ]
-    return merged + others
+    return sorted(merged + others, key=lambda stack: not stack.is_culprit)

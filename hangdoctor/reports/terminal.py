@@ -50,18 +50,19 @@ def _labelled(label: str, lines: Iterable[str]) -> Iterator[Row]:
 
 def _verdict(finding: Finding, state: str | None) -> Text:
     lead = "ALSO" if state is None else state.upper()
+    style = "bold yellow" if finding.kind == "straggler" else "bold red"
     if state == "hung" and finding.waited_s >= 1:
         lead += f" for {finding.waited_s:.0f} s"
     tag = f"  [{finding.kind}, {finding.confidence}]"
-    return Text.assemble(_text(f"{lead}: ", "bold red"), _text(finding.headline, "bold"), _text(tag, "dim"))
+    return Text.assemble(_text(f"{lead}: ", style), _text(finding.headline, "bold"), _text(tag, "dim"))
 
 
 def _standings(finding: Finding, full: bool) -> Iterator[Row]:
     shown = finding.standings if full else finding.standings[:_MAX_ROWS]
     for standing in shown:
-        style = "bold red" if standing.ranks[0] in finding.culprits else ""
+        style = "bold red" if standing.is_culprit else ""
         yield (
-            _text(name_ranks(standing.ranks), style),
+            _text(standing.who, style),
             _text(standing.doing, style),
             _text(standing.where, "cyan"),
         )
@@ -70,7 +71,9 @@ def _standings(finding: Finding, full: bool) -> Iterator[Row]:
 
 
 def _stacks(snapshot: Snapshot, diagnosis: Diagnosis, full: bool) -> Iterator[Row]:
-    culprits = {rank for finding in diagnosis.findings for rank in finding.culprits}
+    if diagnosis.state == "slow" and not full:  # one moment's stacks say little of a job that moves
+        return
+    culprits = {pid for finding in diagnosis.findings for pid in finding.culprit_pids}
     merged = merge_stacks(snapshot, culprits, full)
     for index, stack in enumerate(merged if full else merged[:_MAX_STACKS]):
         yield (

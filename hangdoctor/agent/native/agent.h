@@ -2,6 +2,7 @@
 #pragma once
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <frameobject.h>
 
 #include "../../journal/native/writer.h"
 
@@ -24,7 +25,7 @@ int absorb_error(void);
 uint32_t intern_string(PyObject *string);
 
 /* sites.c */
-int current_site(uint32_t *site, uint32_t *digest);
+int site_of(PyFrameObject *innermost, uint32_t *site, uint32_t *digest);
 void forget_sites(void);
 
 /* arguments.c */
@@ -64,12 +65,26 @@ struct wrapper {
 extern PyTypeObject wrapper_type;
 struct wrapper *new_wrapper(PyObject *original, PyObject *owner, vectorcallfunc call);
 PyObject *make_hook(PyObject *module, PyObject *args);
+PyObject *set_method(PyObject *module, PyObject *args);
 
 /* tap.c */
 int tap_init(void);
 PyObject *make_tap(PyObject *module, PyObject *args);
 void note_backend_counter(int slot, uint64_t counter);
 void forget_groups(void);
+int describe_caller(struct op *op);
+
+/* foreign.c */
+PyObject *enter_foreign(PyObject *module, PyObject *args);
+PyObject *leave_foreign(PyObject *module, PyObject *args);
+PyObject *distrust_foreign(PyObject *module, PyObject *args);
+
+/* counters.c */
+PyObject *report_progress(PyObject *module, PyObject *args);
+PyObject *report_requests(PyObject *module, PyObject *args);
+PyObject *report_loop_lag(PyObject *module, PyObject *args);
+PyObject *forget_pending(PyObject *module, PyObject *args);
+void counters_sample(void); /* no GIL */
 
 /* handled.c */
 PyObject *make_handled_filter(PyObject *module, PyObject *note);

@@ -99,7 +99,7 @@ FUNCTION(wait_for_question) {
     Py_BEGIN_ALLOW_THREADS
     question = pulse_wait_for_question(question);
     Py_END_ALLOW_THREADS
-    return Py_BuildValue("IN", question, PyBool_FromLong(journal->control.want_dump));
+    return Py_BuildValue("II", question, journal->control.wanted);
 }
 
 FUNCTION(post) {
@@ -119,7 +119,7 @@ FUNCTION(intern) {
 FUNCTION(site) {
     (void)args;
     uint32_t site = 0, digest;
-    if (journal_is_grown() && current_site(&site, &digest)) return NULL;
+    if (journal_is_grown() && site_of(PyEval_GetFrame(), &site, &digest)) return NULL;
     return PyLong_FromUnsignedLong(site);
 }
 
@@ -146,18 +146,6 @@ FUNCTION(set_backend_counter) {
     Py_RETURN_NONE;
 }
 
-FUNCTION(progress) {
-    long long done, pending;
-    if (!PyArg_ParseTuple(args, "LL", &done, &pending)) return NULL;
-    if (!journal) Py_RETURN_NONE;
-    struct header *header = &journal->header;
-    header->progress_ns = now_ns();
-    if (done > 0) header->advanced_ns = header->progress_ns;
-    header->done = (int64_t)((uint64_t)header->done + (uint64_t)done);
-    if (pending >= 0) header->pending = pending;
-    Py_RETURN_NONE;
-}
-
 FUNCTION(record_exit) {
     int status;
     if (!PyArg_ParseTuple(args, "i", &status)) return NULL;
@@ -175,7 +163,11 @@ FUNCTION(mirror_is_live) {
 static PyMethodDef functions[] = {
     ENTRY(configure), ENTRY(open), ENTRY(grow), ENTRY(start_pulse), ENTRY(wait_for_question), ENTRY(post),
     ENTRY(intern), ENTRY(site), ENTRY(add_group), ENTRY(close_group), ENTRY(set_backend_counter),
-    ENTRY(progress), ENTRY(record_exit), ENTRY(mirror_is_live),
+    ENTRY(record_exit), ENTRY(mirror_is_live),
+    {"progress", report_progress, METH_VARARGS, NULL}, {"requests", report_requests, METH_VARARGS, NULL},
+    {"loop_lag", report_loop_lag, METH_VARARGS, NULL}, {"forget_pending", forget_pending, METH_NOARGS, NULL},
+    {"enter", enter_foreign, METH_VARARGS, NULL}, {"leave", leave_foreign, METH_VARARGS, NULL},
+    {"distrust_foreign", distrust_foreign, METH_NOARGS, NULL}, {"set_method", set_method, METH_VARARGS, NULL},
     {"handled_filter", make_handled_filter, METH_O, NULL},
     {"tap", make_tap, METH_VARARGS, NULL}, {"hook", make_hook, METH_VARARGS, NULL}, {0}};
 

@@ -53,7 +53,7 @@ static void serve_control(void) {
 static void *beat(void *unused) {
     prctl(PR_SET_NAME, "hangdoctor", 0, 0, 0);
     for (;;) {
-        if (journal_is_grown()) mirror_sync();
+        if (journal_is_grown()) mirror_sync(), counters_sample();
         PUBLISH(journal->header.heartbeat_ns, now_ns());
         serve_control();
         nanosleep(&(struct timespec){.tv_nsec = BEAT_NS}, NULL);

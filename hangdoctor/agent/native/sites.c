@@ -1,8 +1,6 @@
 /* The call site of a tapped operation, interned so that a repeat costs one walk and one hash. */
 #include "agent.h"
 
-#include <frameobject.h>
-
 #define USER_FRAMES 6
 #define CODE_SLOTS 4096
 
@@ -71,11 +69,10 @@ static void describe_site(struct interned *site, const struct step *steps, size_
     site->digest = (uint32_t)digest | 1;
 }
 
-int current_site(uint32_t *site, uint32_t *digest) {
+int site_of(PyFrameObject *frame, uint32_t *site, uint32_t *digest) {
     struct step steps[MAX_SITE_FRAMES];
     size_t count = 0, user_frames = 0;
     uint64_t hash = HASH_SEED;
-    PyFrameObject *frame = PyEval_GetFrame();
     Py_XINCREF(frame);
     while (frame) {
         PyCodeObject *code = PyFrame_GetCode(frame);

@@ -110,6 +110,8 @@ static int note_exception_in_flight(struct op *op) {
     return PyErr_Occurred() ? absorb_error() : 0;
 }
 
+int describe_caller(struct op *op) { return name_thread(op) || note_exception_in_flight(op) ? -1 : 0; }
+
 struct call { struct op op; int group_slot, slot; uint32_t digest; uint64_t counter; };
 
 /* Sends, receives and monitored barriers are counted apart from the group's collectives. */
@@ -129,8 +131,8 @@ static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t
     }
     call->op.name = self->name_id;
     call->op.flags = self->flags | OP_BLOCKING;
-    if (store_shapes(&found, &call->op) || current_site(&call->op.site, &call->digest) ||
-        name_thread(&call->op) || note_exception_in_flight(&call->op))
+    if (store_shapes(&found, &call->op) || site_of(PyEval_GetFrame(), &call->op.site, &call->digest) ||
+        describe_caller(&call->op))
         return -1;
     return 1;
 }

@@ -69,7 +69,7 @@ struct wrapper *new_wrapper(PyObject *original, PyObject *owner, vectorcallfunc 
     return self;
 }
 
-/* Calls after(token, error or None), and leaves the call's own outcome as it was. */
+/* Calls after(token, error or None), with the result too if it was asked for, and leaves the call's own outcome as it was. */
 static PyObject *run_after(struct wrapper *self, PyObject *token, PyObject *result) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -77,7 +77,8 @@ static PyObject *run_after(struct wrapper *self, PyObject *token, PyObject *resu
         PyErr_NormalizeException(&type, &error, &traceback);
         if (traceback) PyException_SetTraceback(error, traceback);
     }
-    PyObject *ignored = PyObject_CallFunctionObjArgs(self->after, token, error ? error : Py_None, NULL);
+    PyObject *outcome = !self->flags ? NULL : result ? result : Py_None;
+    PyObject *ignored = PyObject_CallFunctionObjArgs(self->after, token, error ? error : Py_None, outcome, NULL);
     Py_XDECREF(ignored);
     if (!ignored && absorb_error()) {
         PyObject *dropped[] = {type, error, traceback, result};
@@ -102,10 +103,22 @@ static PyObject *call_hook(PyObject *callable, PyObject *const *args, size_t cou
 PyObject *make_hook(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *original, *before, *after;
-    if (!PyArg_ParseTuple(args, "OOO", &original, &before, &after)) return NULL;
+    int wants_result = 0;
+    if (!PyArg_ParseTuple(args, "OOO|p", &original, &before, &after, &wants_result)) return NULL;
     struct wrapper *self = new_wrapper(original, NULL, call_hook);
     if (!self) return NULL;
     self->before = Py_NewRef(before);
     self->after = Py_NewRef(after);
+    self->flags = (uint32_t)wants_result;
     return (PyObject *)self;
+}
+
+/* setattr refuses a class that is written in C. A subclass in its place would change every object's type. */
+PyObject *set_method(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyTypeObject *owner;
+    PyObject *name, *method;
+    if (!PyArg_ParseTuple(args, "O!UO", &PyType_Type, &owner, &name, &method)) return NULL;
+    if (!owner->tp_dict) return PyErr_Format(PyExc_TypeError, "%s is built into Python", owner->tp_name);
+    PyType_Modified(owner);
+    return PyDict_SetItem(owner->tp_dict, name, method) ? NULL : Py_NewRef(Py_None);
 }

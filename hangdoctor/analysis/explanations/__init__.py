@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations import children, endings, interpreter, kernel, locks, shortages
 from hangdoctor.analysis.explanations.subject import Explanation, Subject
 from hangdoctor.analysis.job import Job, SharedGroup
@@ -23,11 +24,13 @@ def _follow_children(subject: Subject, generation: int = 1) -> Iterator[Explanat
 
 
 def explain_ranks(
-    job: Job, numbers: list[int], group: SharedGroup | None, exited: bool = False
+    job: Job, numbers: list[int], group: SharedGroup | None, exited: bool = False, in_step: bool = True
 ) -> Iterator[Explanation]:
+    """With `in_step`, their peers wait for them inside a step."""
+    rules = endings.EXIT_RULES if exited else (*_RANK_RULES, *(interpreter.STEP_RULES if in_step else ()))
     for number in numbers[:_MAX_RANKS]:
-        rank = job.ranks[number]
-        subject = Subject(job, rank, rank.process, rank.stack(rank.lanes_of(group)[0]), f"Rank {number}")
-        yield from filter(None, (rule(subject) for rule in (endings.EXIT_RULES if exited else _RANK_RULES)))
+        rank = job.members[number]
+        subject = Subject(job, rank, rank.process, rank.working_stack(group), words.capital(rank.name))
+        yield from filter(None, (rule(subject) for rule in rules))
         if not exited:
             yield from _follow_children(subject)

@@ -104,6 +104,14 @@ def _advancing(subject: Subject) -> Explanation | None:
     )
 
 
+def _native_call(subject: Subject) -> Explanation | None:
+    named = [frame for frame in _native_frames(subject, subject.stack) if not frame.startswith(("0x", "?"))]
+    if not named or _keeps_gil(subject) or activity.waits_for_input(subject.job, subject.rank):
+        return None
+    shown = named if len(named) <= 3 else [named[0], named[1], named[-1]]
+    return Explanation(f"{subject.name} is in a native call: {', under '.join(shown)}.")
+
+
 def _left_the_step(subject: Subject) -> Explanation | None:
     operations = subject.process.operations
     if subject.rank.has_ended or not operations or not activity.waits_for_input(subject.job, subject.rank):
@@ -116,4 +124,5 @@ def _left_the_step(subject: Subject) -> Explanation | None:
 
 
 RULES = (_garbage_collection, _gil, _event_loop, _compiling)
-RANK_RULES = (_left_the_step, _advancing)
+RANK_RULES = (_advancing, _native_call)
+STEP_RULES = (_left_the_step,)

@@ -56,17 +56,17 @@ def _everyone_is_parked(graph: WaitGraph, rank: Rank) -> bool:
 def _judge_parked(graph: WaitGraph, rank: Rank, wait: Wait) -> Lateness | None:
     process = rank.process
     pending = process.progress.pending if process.progress else None
-    thread_died = any(error.fate == "ended a thread" for error in process.exceptions)
     if any(phase.idle for phase in process.phases):
         return Lateness.IDLE
-    if pending or thread_died or process.gil_held or has_finished(rank) or rank.uncaught:
+    if process.gil_held or has_finished(rank) or rank.uncaught:
         return None
     stack = rank.stack(rank.lanes_of(wait.group)[0])
     if wait.operation and habits.left_its_step(rank, stack, wait.rank, wait.operation):
         return None
+    # If that input can never come, or work is pending meanwhile, it is a stall: no collective is to blame.
     if pending == 0 or activity.waits_for_input(graph.job, rank, wait.group):
         return Lateness.IDLE
-    return None if process.stacks else Lateness.UNCLEAR
+    return None if process.stacks or pending else Lateness.UNCLEAR
 
 
 def _is_starting_up(wait: Wait) -> bool:

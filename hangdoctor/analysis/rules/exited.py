@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft
-from hangdoctor.analysis.ends import End
+from hangdoctor.analysis.ends import End, crashed_engines, was_outlived
 from hangdoctor.analysis.explanations import explain_ranks
 from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.ledgers import ledgers, pending_work
 from hangdoctor.analysis.rules.outlasting import outlasting_draft
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.diagnosis import Confidence
@@ -36,7 +37,7 @@ def _everyone_has_come(graph: WaitGraph, waits: list[Wait], end: End) -> bool:
 def _draft(graph: WaitGraph, ends: list[End], waits: list[Wait]) -> Draft:
     culprits = sorted(end.rank.number for end in ends)
     how = _how(ends[0]) if len(culprits) == 1 else _how(ends[0]).replace("was ", "were ").replace(" its ", " their ")
-    headline = f"{name_ranks(culprits)} {how}"
+    headline = f"{words.name_members(graph.job, culprits)} {how}"
     if waits:
         first = waits[0]
         inside = culprits[0] not in first.needs.missing
@@ -62,6 +63,24 @@ def _waits_on(graph: WaitGraph, ends: list[End]) -> list[Wait]:
     return [wait for wait in waits if not wait.background]
 
 
+def _was_serving(graph: WaitGraph, end: End) -> bool:
+    """An engine needs each of its processes, whether or not anything waits for it on record."""
+    job = graph.job
+    if end.was_asked_to_stop or end.how == "status":
+        return False
+    if any(ledger.is_stalled for ledger in ledgers(job)):  # it was stuck before it ended, which says more
+        return any(not member.has_ended for member in job.members.values()) and not job.snapshot.post_mortem
+    if len(job.members) == 1:
+        return bool(pending_work(job)) and not end.was_killed
+    return pending_work(job) is not None and was_outlived(job, end)
+
+
+def _engine_crashes(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    for end in crashed_engines(graph.job)[:1]:
+        if not explained and not graph.crashed and _was_serving(graph, end):
+            yield _draft(graph, [end], [])
+
+
 def _crashes(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     # Of one that left no history, only a wait on it shows that it had not simply finished.
     ends = [graph.ends[number] for number in sorted(graph.crashed)]
@@ -71,7 +90,8 @@ def _crashes(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         return
     waits = _waits_on(graph, ends)
     took_others_down = sum(end.how != "clean" for end in graph.ends.values()) > 1
-    if (waits or took_others_down) and _everyone_has_come(graph, waits, ends[0]):
+    is_needed = waits or took_others_down or _was_serving(graph, ends[0])
+    if is_needed and _everyone_has_come(graph, waits, ends[0]):
         yield _draft(graph, ends, waits)
 
 
@@ -94,4 +114,5 @@ def _departures(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
 
 def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     yield from _crashes(graph, explained)
+    yield from _engine_crashes(graph, explained)
     yield from _departures(graph, explained)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft
 from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.job import Job, Rank
+from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
 
 _ADVICE = {
     "a signal": "Resume it with `kill -CONT {pids}`, then find what stopped it: a profiler, a sampler or job control.",
@@ -13,16 +15,27 @@ _ADVICE = {
 }
 
 
+def _patience_s(job: Job, rank: Rank) -> float:
+    """Long waits in the job's past excuse a slow rank, not a stopped one."""
+    patience_s = job.patience_s(rank)
+    is_chosen = job.snapshot.patience.chosen_by_user or job.budget_s(rank)
+    return patience_s if is_chosen else min(patience_s, SHORTEST_DEFAULT_STALL_S)
+
+
+def _with_pid(rank: Rank) -> str:
+    return f"{rank.name} (pid {rank.process.pid})" if rank.number >= 0 else rank.name
+
+
 def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     job = graph.job
-    if len(graph.stopped) + len(graph.ends) == len(job.ranks):
+    if all(number in graph.stopped or member.has_ended for number, member in job.members.items()):
         return  # a pause of the whole job
-    stopped = [job.ranks[number] for number in sorted(graph.stopped)]
+    stopped = [job.members[number] for number in sorted(graph.stopped)]
     # With no heartbeat, nothing tells how long it has been stopped but the watch and the waits on it.
     overdue = [
         rank
         for rank in stopped
-        if (rank.process.heartbeat_ns and job.age_s(rank, rank.process.heartbeat_ns) >= job.patience_s(rank))
+        if (rank.process.heartbeat_ns and job.age_s(rank, rank.process.heartbeat_ns) >= _patience_s(job, rank))
         or (not rank.process.heartbeat_ns and job.snapshot.watched_s >= job.patience_s(rank))
         or (not rank.process.heartbeat_ns and any(map(graph.is_overdue, graph.waits_on([rank.number]))))
     ]
@@ -30,12 +43,15 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         return
     culprits, first = [rank.number for rank in overdue], overdue[0].process
     waits = [wait for wait in graph.waits_on(culprits) if not wait.background]
-    headline = f"{words.do(culprits, 'is', 'are')} stopped by {first.stopped_by}"
+    headline = (
+        f"{words.name_members(job, culprits)} {'is' if len(culprits) == 1 else 'are'} stopped by {first.stopped_by}"
+    )
     if waits:
         headline += f" and holding up {words.numbered(waits[0].rank, waits[0].call)}{words.on_group(waits[0].group)}"
     draft = Draft("frozen", "proven", culprits, set(culprits), first.heartbeat_ns, headline)
     draft.group = waits[0].group if waits else None
-    draft.evidence = [f"No thread of rank {rank.number} (pid {rank.process.pid}) can run." for rank in overdue]
+    draft.evidence = [f"No thread of {_with_pid(rank)} can run." for rank in overdue]
+    draft.lasted_s = job.age_s(overdue[0], first.heartbeat_ns) if first.heartbeat_ns and not waits else 0.0
     pids = " ".join(str(rank.process.pid) for rank in overdue)
     draft.advice = [_ADVICE.get(first.stopped_by or "", "Resume it.").format(pids=pids, pid=first.pid)]
     yield draft

@@ -17,9 +17,11 @@
 #define SPILL_BYTES (128 * 1024)
 #define TEXT_BYTES (512 * 1024)
 #define RECORDER_SOURCES 4
+#define SAMPLE_SLOTS 640
 
 enum { BOARD_IDENTITY, BOARD_EXCEPTIONS, BOARD_SETUP, BOARD_PHASES, BOARD_NOTES, BOARD_HANDLED, BOARD_COUNT };
 enum { MIRROR_WAITING, MIRROR_LIVE, MIRROR_UNREADABLE };
+enum { WANT_DUMP = 1, WANT_TASKS = 2 };
 enum { SOURCE_NONE, SOURCE_POINTER, SOURCE_REGISTRY };
 
 enum {
@@ -30,9 +32,11 @@ enum {
     OP_AWAITED = 16,   /* a stream or a future waits for it, out of sight */
     OP_UNTRACKED = 32, /* its end can no longer be seen */
     OP_IRREGULAR = 64, /* backends disagree on how many positions it takes */
+    OP_PARKS = 128,    /* a worker waits here for its next command */
+    OP_MESSAGE = 256,  /* one end of a queue */
 };
 
-enum { GROUP_ON_DEVICE = 1, GROUP_SELF_COUNTED = 2, GROUP_RACED = 4 };
+enum { GROUP_ON_DEVICE = 1, GROUP_SELF_COUNTED = 2, GROUP_RACED = 4, GROUP_FOREIGN = 8, GROUP_QUEUE = 16 };
 
 /* Byte offsets into torch's FlightRecorder and its Entry; the order is recorder_layout.py's. */
 struct recorder_layout {
@@ -46,12 +50,32 @@ struct recorder_layout {
 struct control {
     uint32_t coordinator_pid;
     uint32_t question;  /* raised to ask the responder thread for stacks and counters */
-    uint32_t want_dump; /* the answer should include torch's own recorder dump */
+    uint32_t wanted;    /* what else the answer should include */
     uint32_t alarm;     /* raised to have faulthandler's signal sent */
     uint32_t alarm_tid; /* to this thread, or to the responder if 0 */
     uint32_t armed;     /* written last, after sources and layout */
     struct { uint64_t kind, address; } sources[RECORDER_SOURCES];
     struct recorder_layout layout;
+};
+
+struct request_totals {
+    uint64_t arrived, finished, latency_ns;
+    uint64_t outputs, deliveries;
+    uint64_t streamed, streamed_ns, first_output_ns; /* of finished requests that were to be streamed */
+    uint64_t oldest_ns, loop_lag_ns;
+};
+
+struct counters {
+    int64_t done, pending; /* pending is -1 if unknown */
+    uint64_t steps;
+    uint64_t reported_ns, advanced_ns, pending_since_ns;
+    uint64_t operations, operated_ns;
+    struct request_totals requests;
+};
+
+struct sample {
+    uint64_t serial, at_ns;
+    struct counters counters;
 };
 
 struct header {
@@ -61,15 +85,16 @@ struct header {
     uint64_t heartbeat_ns;
     uint64_t tap_events, mirror_events;
     uint64_t tap_closed, mirror_closed;
-    int64_t done, pending;
-    uint64_t progress_ns, advanced_ns;
+    uint64_t transfers, sampled;
     uint64_t exit_ns;
     int64_t exit_status;
     uint32_t grown, mirror_state;
     uint32_t answered, alarmed;
     uint32_t tap_open_limit, mirror_open_limit; /* slots ever used, so that polling reads little */
     uint32_t group_limit, links_full;
+    uint64_t torch_groups;
     uint64_t posted[BOARD_COUNT];
+    struct counters counters;
 };
 
 /* `id` is 0 while a slot is free or being filled, and is stored last. */
@@ -121,6 +146,7 @@ struct journal {
     char phases[16][2048];
     char notes[256][512];
     char handled[16][2048];
+    struct sample samples[SAMPLE_SLOTS];
     struct group groups[GROUP_SLOTS];
     struct link links[LINK_SLOTS];
     struct op tap_open[OPEN_SLOTS];
@@ -133,5 +159,6 @@ struct journal {
 
 _Static_assert(sizeof(struct op) == 192, "op size is part of the format");
 _Static_assert(sizeof(struct group) == 512, "group size is part of the format");
+_Static_assert(sizeof(struct sample) == 160, "sample size is part of the format");
 _Static_assert(sizeof(struct link) == 24, "link size is part of the format");
 _Static_assert(offsetof(struct control, sources) == 24, "control is part of the format");

@@ -43,7 +43,7 @@ int journal_open(int fd) {
     mapped->header.version = JOURNAL_VERSION;
     mapped->header.pid = (uint32_t)getpid();
     mapped->header.text_used = sizeof(uint32_t); /* id 0 means "unknown" */
-    mapped->header.pending = -1;
+    mapped->header.counters.pending = -1;
     memcpy(mapped->header.magic, JOURNAL_MAGIC, sizeof mapped->header.magic);
     journal = mapped;
     return 0;
@@ -159,6 +159,7 @@ int group_add(uint32_t flags, uint64_t created_ns, const char *name, uint32_t me
     static uint32_t last_serial;
     int index = vacant_group_slot();
     if (index < 0) return -1;
+    journal->header.torch_groups += !(flags & GROUP_FOREIGN);
     struct group *group = &journal->groups[index];
     PUBLISH(group->serial, 0);
     __atomic_thread_fence(__ATOMIC_RELEASE);
@@ -184,6 +185,7 @@ void group_digest_add(struct group *group, uint64_t position, uint32_t digest) {
 }
 
 uint64_t link_advance(uint32_t group, uint32_t name, int32_t peer, int32_t tag, int step) {
+    journal->header.transfers += step > 0;
     uint64_t hash = hash_word(hash_word(group, name), (uint64_t)(uint32_t)peer << 32 | (uint32_t)tag);
     for (size_t probe = 0; probe < MAX_PROBES; probe++) {
         struct link *link = &journal->links[(hash + probe) % LINK_SLOTS];

@@ -1,0 +1,78 @@
+"""Each account of the job's work, from a process or from a metrics endpoint, and how long it has stood still."""
+
+from dataclasses import dataclass
+
+from hangdoctor.analysis.job import Job, Rank
+from hangdoctor.model.progress import Counters, Progress
+from hangdoctor.model.snapshot import Patience, Phase
+
+_REAL_PAUSE_NS = 1_000_000_000
+
+
+@dataclass
+class Ledger:
+    name: str
+    member: Rank | None
+    progress: Progress
+    history: list[Counters]
+    patience_s: float
+    stalled_s: float
+    """For how long work has been pending and none has got done."""
+
+    @property
+    def is_front_end(self) -> bool:
+        return self.member is not None and self.member.process.front_end
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.stalled_s >= self.patience_s
+
+
+def holds_work_up(phases: list[Phase], pending: int | None, is_engine: bool, patience: Patience, now_ns: int) -> bool:
+    """The process has said that the job's work must wait: it is within a phase's budget, or has paused its queue."""
+    for phase in phases:
+        if phase.idle and (pending or is_engine) and now_ns - phase.since_ns > _REAL_PAUSE_NS:
+            return True
+        if (budget := patience.budget([phase])) and now_ns - phase.since_ns < budget * 1e9:
+            return True
+    return False
+
+
+def _is_excused(job: Job) -> bool:
+    for member in job.members.values():
+        process, patience = member.process, job.snapshot.patience
+        pending = process.progress and process.progress.pending
+        if holds_work_up(process.phases, pending or None, member.number < 0, patience, member.now_ns):
+            return True
+    return False
+
+
+def _of_member(job: Job, member: Rank, progress: Progress, anyone_ns: int, is_excused: bool) -> Ledger:
+    process = member.process
+    # A process that only hands work on has the others' progress for its own.
+    advanced_ns = anyone_ns if process.front_end or not progress.advanced_ns else progress.advanced_ns
+    since_ns = max(advanced_ns, progress.pending_since_ns, job.snapshot.patience.progress_from_ns)
+    is_leaving = process.leaving_ns and not member.uncaught
+    is_idle = any(phase.idle for phase in process.phases)
+    owes = progress.pending and not (is_excused or is_idle or is_leaving or process.stopping_ns)
+    stalled_s = job.age_s(member, since_ns) if owes else 0.0
+    return Ledger(member.name, member, progress, process.history, job.progress_s, stalled_s)
+
+
+def ledgers(job: Job) -> list[Ledger]:
+    """The one that has been stalled longest comes first, and a scheduler before its front end."""
+    reporting = [(member, progress) for member in job.members.values() if (progress := member.process.progress)]
+    anyone_ns, is_excused = max((progress.advanced_ns for _, progress in reporting), default=0), _is_excused(job)
+    found = [_of_member(job, member, progress, anyone_ns, is_excused) for member, progress in reporting]
+    if (served := job.snapshot.served) and not any(progress.pending is not None for _, progress in reporting):
+        progress = served.progress
+        since_ns = max(progress.advanced_ns, progress.pending_since_ns)
+        stalled_s = (served.observed_ns - since_ns) / 1e9 if progress.pending and not is_excused else 0.0
+        name = f"{served.engine}'s metrics"
+        found.append(Ledger(name, None, progress, served.history, job.progress_s + served.lag_s, stalled_s))
+    return sorted(found, key=lambda ledger: (not ledger.is_stalled, ledger.is_front_end, -ledger.stalled_s))
+
+
+def pending_work(job: Job) -> int | None:
+    """Replicas and front ends count the same requests, so this is the largest count and not the sum."""
+    return max((count for ledger in ledgers(job) if (count := ledger.progress.pending) is not None), default=None)

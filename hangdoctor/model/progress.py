@@ -1,0 +1,50 @@
+"""How much work a process, or a server as a whole, has done and still owes."""
+
+from msgspec import Struct
+
+
+class Counters(Struct, omit_defaults=True):
+    """Totals at one moment."""
+
+    at_ns: int
+    done: int = 0
+    pending: int | None = None
+    steps: int = 0
+    advanced_ns: int = 0
+    """When work was last done."""
+    operations: int = 0
+    operated_ns: int = 0
+    finished: int | None = None
+    """Requests; None where nothing counts them."""
+    latency_s: float = 0.0
+    outputs: int = 0
+    deliveries: int = 0
+    """How many pieces the outputs were handed on in."""
+    streamed: int = 0
+    """Finished requests whose output was meant to go out as it was made. The next two are sums over them."""
+    streamed_s: float = 0.0
+    first_output_s: float = 0.0
+    loop_lag_s: float = 0.0
+
+
+class Progress(Struct, omit_defaults=True):
+    done: int
+    reported_ns: int
+    advanced_ns: int = 0
+    pending: int | None = None
+    pending_since_ns: int = 0
+    """Since when there has been pending work without a break."""
+    oldest_ns: int = 0
+    """When the oldest open request arrived."""
+
+
+class Served(Struct, omit_defaults=True):
+    """What an engine's metrics endpoint has said."""
+
+    engine: str
+    observed_ns: int
+    answered_ns: int
+    progress: Progress
+    history: list[Counters]
+    lag_s: float = 0.0
+    """How long a healthy engine's figures may stand still."""

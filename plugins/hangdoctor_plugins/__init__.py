@@ -1,0 +1,1 @@
+"""All that is specific to one engine. Each uses only `hangdoctor` and `hangdoctor.plugin`."""

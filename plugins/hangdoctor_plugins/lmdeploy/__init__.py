@@ -1,0 +1,3 @@
+from hangdoctor.plugin import Plugin
+
+plugin = Plugin("lmdeploy")

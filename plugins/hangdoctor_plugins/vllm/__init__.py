@@ -1,0 +1,15 @@
+"""vLLM's V1 engine: an API server, an engine core that schedules, and a worker for each rank."""
+
+import os
+
+import hangdoctor
+from hangdoctor_plugins.vllm import communication, serving
+from hangdoctor_plugins.vllm.description import plugin
+
+__all__ = ["communication", "enable_if_asked", "plugin", "serving"]
+
+
+def enable_if_asked() -> None:
+    """vLLM calls this in each of its processes. A Ray worker gets the variable only after Python has started."""
+    if os.environ.get("HANGDOCTOR") == "1":
+        hangdoctor.enable()

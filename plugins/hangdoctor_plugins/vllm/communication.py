@@ -1,0 +1,91 @@
+"""What vLLM's processes say to each other without torch.distributed."""
+
+import os
+import weakref
+import zlib
+from collections.abc import Callable, Generator
+from typing import Any
+
+from hangdoctor.plugin import Group, Queue, name_group
+from hangdoctor_plugins.vllm.description import plugin
+
+Around = Generator[None, Any, None]
+
+_PACKAGE = "vllm.distributed.device_communicators"
+_QUEUE = f"{_PACKAGE}.shm_broadcast:MessageQueue"
+_COORDINATOR = "vllm.distributed.parallel_state:GroupCoordinator"
+_PYNCCL = f"{_PACKAGE}.pynccl:PyNcclCommunicator"
+
+_queues: weakref.WeakKeyDictionary[Any, Queue] = weakref.WeakKeyDictionary()
+_groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_queues.clear)
+
+
+def _queue_of(message_queue: Any) -> Queue:
+    if (queue := _queues.get(message_queue)) is None:
+        handle = message_queue.handle
+        name = f"shm {zlib.crc32(str(handle.local_subscribe_addr or handle.remote_subscribe_addr).encode()):08x}"
+        queue = _queues[message_queue] = Queue(name)
+    return queue
+
+
+@plugin.hook(f"{_QUEUE}.enqueue", reads=[f"{_PACKAGE}.shm_broadcast:Handle.local_subscribe_addr"])
+def _enqueue(self: Any) -> Around:
+    with _queue_of(self).put():
+        yield
+
+
+@plugin.hook(f"{_QUEUE}.dequeue", reads=[f"{_PACKAGE}.shm_broadcast:Handle.remote_subscribe_addr"])
+def _dequeue(self: Any, indefinite: bool) -> Around:
+    with _queue_of(self).get(parks=indefinite):
+        yield
+
+
+@plugin.hook(
+    f"{_COORDINATOR}.__init__",
+    reads=[
+        *(f"{_COORDINATOR}.{name}" for name in ("unique_name", "ranks", "rank_in_group", "device_communicator")),
+        f"{_PACKAGE}.cuda_communicator:CudaCommunicator.pynccl_comm",
+    ],
+)
+def _group_is_made(self: Any) -> Around:
+    yield
+    label = self.unique_name.removesuffix(":0")
+    name_group(self.device_group, label)
+    name_group(self.cpu_group, f"{label} cpu")
+    communicator = self.device_communicator
+    nccl = getattr(communicator, "pynccl_comm", None)
+    if nccl is not None and not nccl.disabled:  # else it falls back to torch.distributed, which is on record
+        group = Group(self.unique_name, self.ranks, self.rank_in_group, "vLLM", label=label, on_device=True)
+        _groups[communicator] = _groups[nccl] = group
+
+
+# One hook serves every kind of all-reduce: custom, FlashInfer, symmetric memory and pynccl. It lies behind a custom op.
+@plugin.hook(f"{_PACKAGE}.cuda_communicator:CudaCommunicator.all_reduce", traced=True)
+def _all_reduce(self: Any, input_: Any) -> Around:
+    if group := _groups.get(self):
+        with group.call("all_reduce", input_):
+            yield
+
+
+def _on_pynccl(communicator: Any, name: str, tensor: Any = None, peer: int | None = None) -> Around:
+    if (group := _groups.get(communicator)) and not communicator.disabled:
+        with group.call(name, tensor, peer=peer):
+            yield
+
+
+_PYNCCL_CALLS: dict[str, Callable[..., Around]] = {
+    "all_reduce": lambda self, in_tensor: _on_pynccl(self, "all_reduce", in_tensor),
+    "all_gather": lambda self, input_tensor: _on_pynccl(self, "all_gather_into_tensor", input_tensor),
+    "all_gatherv": lambda self: _on_pynccl(self, "all_gather"),
+    "reduce_scatter": lambda self, input_tensor: _on_pynccl(self, "reduce_scatter_tensor", input_tensor),
+    "reduce_scatterv": lambda self: _on_pynccl(self, "reduce_scatter"),
+    "all_to_all_single": lambda self: _on_pynccl(self, "all_to_all_single"),
+    "reduce": lambda self, input_tensor, root: _on_pynccl(self, "reduce", input_tensor, root),
+    "scatter": lambda self, root: _on_pynccl(self, "scatter", None, root),
+    "broadcast": lambda self, tensor, src: _on_pynccl(self, "broadcast", tensor, src),
+    "send": lambda self, tensor, dst: _on_pynccl(self, "send", tensor, dst),
+    "recv": lambda self, tensor, src: _on_pynccl(self, "recv", tensor, src),
+}
+for _method, _record in _PYNCCL_CALLS.items():
+    plugin.hook(f"{_PYNCCL}.{_method}", reads=[f"{_PYNCCL}.disabled"], traced=True)(_record)
