@@ -1,3 +1,6 @@
-from hangdoctor.plugin import Plugin
+"""SGLang: a tokenizer manager, a detokenizer, and for each rank a scheduler that is also the worker."""
 
-plugin = Plugin("sglang")
+from hangdoctor_plugins.sglang import communication, front_end, scheduler
+from hangdoctor_plugins.sglang.description import plugin
+
+__all__ = ["communication", "front_end", "plugin", "scheduler"]

@@ -1,3 +1,6 @@
-from hangdoctor.plugin import Plugin
+"""TensorRT-LLM's Python executor, which each MPI rank runs on a thread, and the metrics of its servers."""
 
-plugin = Plugin("tensorrt_llm")
+from hangdoctor_plugins.tensorrt_llm import communication, executor, front_end
+from hangdoctor_plugins.tensorrt_llm.description import plugin
+
+__all__ = ["communication", "executor", "front_end", "plugin"]

@@ -1,0 +1,88 @@
+"""What SGLang's ranks say to each other without torch.distributed."""
+
+import sys
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any
+
+from hangdoctor.plugin import Group, name_group
+from hangdoctor_plugins.sglang.description import plugin
+
+Around = Generator[None, Any, None]
+
+_PACKAGE = "sglang.srt.distributed.device_communicators"
+_COORDINATOR = "sglang.srt.distributed.parallel_state:GroupCoordinator"
+_PYNCCL = f"{_PACKAGE}.pynccl:PyNcclCommunicator"
+_EXCHANGE = "sglang.srt.managers.scheduler_components.shm_tag_exchange:ShmTagExchange"
+_KERNELS = ("pynccl_comm", "ca_comm", "qr_comm", "pymscclpp_comm", "torch_symm_mem_comm", "pcie_ipc_comm")
+_FACTS = ("unique_name", "ranks", "rank_in_group", "device_group", "cpu_group", "mq_broadcaster")
+
+_groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+
+
+@plugin.hook(f"{_COORDINATOR}.__init__", reads=[f"{_COORDINATOR}.{name}" for name in (*_FACTS, *_KERNELS)])
+def _group_is_made(
+    self: Any, torch_distributed_backend: object, max_world_size: int | None, rank_offset: int
+) -> Around:
+    yield
+    name, place = self.unique_name, (self.ranks, self.rank_in_group)
+    label = name.removesuffix(":0")
+    name_group(self.device_group, label)
+    name_group(self.cpu_group, f"{label} cpu")
+    if max_world_size is not None or rank_offset or "mooncake" in str(torch_distributed_backend):
+        return  # its members may come and go, and a newcomer would seem to have missed everything
+    if any(getattr(self, kernel) is not None for kernel in _KERNELS):
+        group = _groups[self] = Group(name, *place, "SGLang", label=label, on_device=True)
+        if self.pynccl_comm is not None:
+            _groups[self.pynccl_comm] = group
+    if self.mq_broadcaster is not None:
+        _groups[self.mq_broadcaster] = Group(f"{name} shm", *place, "shared memory", label=f"{label} shm")
+
+
+def _on(owner: Any, name: str, tensor: Any = None, peer: int | None = None) -> Around:
+    if group := _groups.get(owner):
+        with group.call(name, tensor, peer=peer):
+            yield
+
+
+# These lie behind custom ops. The first serves every kernel: custom, quick, MSCCL++ and symmetric memory.
+for _method in ("_all_reduce_out_place", "_flashinfer_allreduce"):
+    plugin.hook(f"{_COORDINATOR}.{_method}", traced=True)(lambda self, input_: _on(self, "all_reduce", input_))
+
+
+def _on_pynccl(communicator: Any, name: str, tensor: Any, peer: int | None = None) -> Around | None:
+    return None if communicator.disabled else _on(communicator, name, tensor, peer)
+
+
+_PYNCCL_CALLS: dict[str, Callable[..., Around | None]] = {
+    "all_reduce": lambda self, tensor: _on_pynccl(self, "all_reduce", tensor),
+    "outplace_all_reduce": lambda self, in_tensor: _on_pynccl(self, "all_reduce", in_tensor),
+    "all_gather": lambda self, input_tensor, sizes: _on_pynccl(
+        self, "all_gather_into_tensor", input_tensor if sizes is None else None
+    ),
+    "reduce_scatter": lambda self, input_tensor: _on_pynccl(self, "reduce_scatter_tensor", input_tensor),
+    "all_to_all_single": lambda self: _on_pynccl(self, "all_to_all_single", None),
+    "broadcast": lambda self, tensor, src: _on_pynccl(self, "broadcast", tensor, src),
+    "send": lambda self, tensor, dst: _on_pynccl(self, "send", tensor, dst),
+    "recv": lambda self, tensor, src: _on_pynccl(self, "recv", tensor, src),
+}
+for _method, _record in _PYNCCL_CALLS.items():
+    plugin.hook(f"{_PYNCCL}.{_method}", reads=[f"{_PYNCCL}.disabled"], traced=True)(_record)
+
+
+@plugin.hook(f"{_PACKAGE}.shm_broadcast:MessageQueue.broadcast_object")
+def _object_is_broadcast(self: Any) -> Around:
+    return _on(self, "broadcast", None, 0)
+
+
+@plugin.hook(f"{_EXCHANGE}.__init__", reads=[f"{_EXCHANGE}.shm", f"{_EXCHANGE}.rank"])
+def _exchange_is_made(self: Any, group: Any, kind: str) -> Around:
+    """An option puts it in the place of the broadcast on each pass of the loop."""
+    yield
+    members = sys.modules["torch.distributed"].get_process_group_ranks(group)
+    _groups[self] = Group(self.shm.name, members, self.rank, "shared memory", label=f"{kind} shm")
+
+
+plugin.hook(f"{_EXCHANGE}.allgather")(lambda self: _on(self, "all_gather"))
+for _method in ("publish_rows", "read_rows"):
+    plugin.hook(f"{_EXCHANGE}.{_method}")(lambda self: _on(self, "broadcast", None, 0))

@@ -1,0 +1,121 @@
+"""The TensorRT-LLM plugin, against a stand-in for the engine."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support.jobs import words
+
+
+@pytest.fixture(autouse=True)
+def _stand_in(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "support" / "engines"), prepend=os.pathsep)
+
+
+def executor_with(rank, *requests, **options):
+    from tensorrt_llm._torch.pyexecutor.py_executor import PyExecutor
+    from tensorrt_llm.mapping import Mapping
+
+    Path(f"up-{rank}").touch()
+    while len(list(Path().glob("up-*"))) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.01)
+    executor = PyExecutor(Mapping(rank), **options)
+    for request in requests if rank == 0 else ():
+        executor.enqueue_request(request)
+    return executor
+
+
+def test_an_executor_that_rightly_does_no_work_raises_nothing(start):
+    def job(rank):
+        idle = executor_with(rank, 3)
+        idle.start_worker()
+        time.sleep(6)
+        idle.shutdown()
+        with contextlib.suppress(RuntimeError):
+            idle.enqueue_request(3)
+        time.sleep(6)
+        disaggregated = executor_with(rank, 3, kv_cache_transceiver=object())
+        disaggregated.has_room = False
+        disaggregated.start_worker()
+        time.sleep(6)
+
+    start(job, 2, init=False, run=["--stall-after=3"]).assert_healthy()
+
+
+def test_an_executor_that_spins_with_pending_work_is_a_stall(start):
+    def job(rank):
+        sizing = executor_with(rank, 3)  # its shutdown is not the engine's
+        sizing.start_worker()
+        sizing.shutdown()
+        executor = executor_with(rank, 3, 3)
+        executor.has_room = False
+        executor.start_worker()
+        time.sleep(1000)
+
+    finding = start(job, 2, init=False).finding("stall", [])
+    assert finding.figures == {"pending": 2, "done": 102} and "keeps turning" in words(finding)
+
+
+def test_a_rank_that_misses_a_bypassing_all_reduce_is_named(start):
+    def job(rank):
+        def forward():
+            if rank == 1:
+                executor.all_reduce.forward(None, all_reduce_params=SimpleNamespace(enable_allreduce=False))
+                if executor.active_requests[0].left == 1:
+                    time.sleep(1000)
+            usual()
+
+        executor = executor_with(rank, 5)
+        usual, executor.forward = executor.forward, forward
+        executor.start_worker()
+        time.sleep(1000)
+
+    headline = start(job, 3, init=False).finding("absent", [1]).headline
+    assert 'all_reduce (#5) on group "tp"' in headline
+
+
+def test_a_stage_that_never_sends_is_named(start):
+    def job(rank):
+        from tensorrt_llm._torch.distributed.communicator import PPCommNCCL
+
+        pipeline = PPCommNCCL(executor_with(rank).mapping)
+        for _ in range(5 + rank):
+            pipeline.recv(None) if rank else pipeline.send(None)
+        time.sleep(1000)
+
+    assert "recv" in start(job, 2, init=False).finding("absent", [0]).headline
+
+
+def test_a_hooked_all_reduce_compiles_whole(start):
+    def job(rank):
+        import torch
+        from tensorrt_llm._torch.distributed.ops import AllReduce
+        from tensorrt_llm.mapping import Mapping
+
+        layer = AllReduce(Mapping(rank), kernel=abs)
+        torch.compile(lambda x: layer.forward(x + 1), fullgraph=True, backend="eager")(torch.ones(4))
+        layer.forward(torch.ones(4))
+
+    job = start(job, 2, park=True, run=["--stall-after=1000"])
+    assert [[op.name for op in process.operations] for process in job.histories()] == [["all_reduce"]] * 2
+    assert "hangdoctor:" not in job.stderr
+
+
+def test_a_worker_with_only_the_forwarded_variables_joins_the_job(start):
+    def job():
+        from tensorrt_llm.llmapi.mpi_session import MpiPoolSession
+
+        os.environ["HANGDOCTOR_RANK_CLAIM"] = "not the worker's"
+        others = {name: value for name, value in os.environ.items() if "HANGDOCTOR" not in name}
+        forwarded = MpiPoolSession(1).forwarded
+        assert "TLLM_HANGDOCTOR_RANK_CLAIM" not in forwarded
+        worker = "import hangdoctor, time; hangdoctor.progress(1, pending=7); time.sleep(150)"
+        subprocess.run([sys.executable, "-c", worker], env={**others, **forwarded})
+
+    (finding,) = start(job, launcher=None).diagnosis().findings
+    assert (finding.kind, finding.figures["pending"]) == ("stall", 7)
