@@ -1,4 +1,4 @@
-"""Builds the C core, and installs the start-up hook beside the package."""
+"""Builds the C core, and installs the start-up hook beside the package and the examples inside it."""
 
 import sys
 from pathlib import Path
@@ -16,6 +16,10 @@ class BuildWithHook(build_py):
         target = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
         self.mkpath(target)
         self.copy_file(HOOK, str(Path(target, HOOK)))
+        if not self.editable_mode:
+            self.mkpath(examples := str(Path(target, "hangdoctor", "examples")))
+            for script in Path("examples").glob("*.py"):
+                self.copy_file(str(script), examples)
 
 
 def native_files(pattern: str) -> list[str]:

@@ -78,6 +78,8 @@ def _yields(node: ast.AST) -> bool:
 
 def hook_faults(source: Source, hook: Hook) -> Iterator[str]:
     node = source.find(hook.target)
+    if node and ":" not in hook.target:
+        return
     if not isinstance(node, Function):
         yield "no such function"
         return

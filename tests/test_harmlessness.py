@@ -165,7 +165,7 @@ def test_agent_keeps_out_of_torch_once_python_is_shutting_down(start):
     job = start(job, launcher=None, run=None)
     pid = int(job.wait_for(lambda: job.stdout))
     with contextlib.closing(JournalFile(next(job.journals.glob(f"{pid}-*.journal")), writable=True)) as file:
-        question = control.ask(file, want_dump=True)
+        question = control.ask(file, layout.WANT_DUMP)
         time.sleep(1)
         assert file.header().answered < question
 

@@ -46,6 +46,9 @@ def enter(
     """Opens an operation on a group that torch does not know. Returns what leave() needs."""
 
 def leave(entered: tuple[int, int, int], failed: bool, work: object, /) -> None: ...
+def wait(work: object, failed: bool | None, /) -> None:
+    """With None a wait for the work begins, and otherwise it ends."""
+
 def distrust_foreign() -> None:
     """Marks the positions in all such groups as not to be compared."""
 

@@ -78,6 +78,8 @@ class Recorder:
         if entered[0]:
             _core.leave(entered[0], failed, work)
 
+    wait = staticmethod(_core.wait)
+
     def label_torch_group(self, group: Any, label: str) -> None:
         name = groups.torch_world().pg_names.get(group)
         if name and session.current and len(self._labels) < _MAX_LABELS:

@@ -31,6 +31,9 @@ class Hooks:
             api.marks.stop_counting()
 
     def install(self, hook: Hook, module: ModuleType) -> None:
+        if ":" not in hook.target:
+            _Runner(self, hook, hook.function).before(module)
+            return
         *path, name = hook.target.partition(":")[2].split(".")
         try:
             owner = functools.reduce(getattr, path, module)

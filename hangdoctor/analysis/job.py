@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec import structs
 
-from hangdoctor.model.code import Frame, Frames, RaisedError, SourceLine, Stack
+from hangdoctor.model.code import Frames, RaisedError, Stack
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import Group, Operation, SetupCall
 from hangdoctor.model.snapshot import Process, Snapshot
@@ -30,11 +30,7 @@ class SharedGroup:
 
     @property
     def title(self) -> str:
-        group = self.first_view
-        if group.label == "default_pg" or (group.name == "0" and not group.foreign):
-            return "default"
-        label = "" if group.label == "undefined" else group.label.removeprefix("mesh_")
-        return label or group.name[:8] or "unregistered"
+        return self.first_view.title
 
     @property
     def is_uncounted(self) -> bool:
@@ -165,7 +161,7 @@ class Rank:
 
 class Job:
     def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+        self.snapshot, self.source, self.source_text = snapshot, snapshot.source, snapshot.source_text
         self.ranks: dict[int, Rank] = {}
         self.duplicates: list[Rank] = []
         for process in snapshot.ranks:
@@ -242,10 +238,3 @@ class Job:
                 p for p in self.snapshot.processes if p.parent_pid == parent.pid and all(p is not f for f in found)
             ]
         return found[1:]
-
-    def source(self, frame: Frame) -> SourceLine | None:
-        return self.snapshot.sources.get(frame.file, {}).get(frame.line)
-
-    def source_text(self, frame: Frame) -> str:
-        line = self.source(frame)
-        return line.text if line else ""

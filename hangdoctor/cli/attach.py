@@ -1,24 +1,34 @@
 """`hangdoctor attach`."""
 
 import json
-import os
 import signal
 import sys
 import time
+from typing import TYPE_CHECKING
 
 import click
 
-from hangdoctor.cli.common import FAULT_FOUND, Failure, json_option, out_option, require_linux, show
+from hangdoctor.cli.common import (
+    FAULT_FOUND,
+    Failure,
+    json_option,
+    no_pause_option,
+    open_endpoint,
+    out_option,
+    require_linux,
+    save_and_show,
+    say,
+)
 from hangdoctor.journal.options import seconds
 from hangdoctor.model.errors import InputError
+from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
 from hangdoctor.reports.text import printable
+
+if TYPE_CHECKING:
+    from hangdoctor.coordinator.attachment import Attachment
 
 _WATCH_S = 2.0
 _SHORTEST_WATCH_S = 1.0
-
-
-def _say(message: str) -> None:
-    click.echo(f"hangdoctor: {printable(message)}", err=True)
 
 
 def _show_progress(message: str) -> None:
@@ -46,9 +56,21 @@ def _list_jobs(as_json: bool) -> None:
         command = printable(" ".join(mask_command(job[0].command)))[:160]
         click.echo(f"{job[0].pid:>8}  {len(job):>9}  {minutes:>7.0f}  {command}")
     hidden = any(seen.has_python and not seen.is_readable for seen in host.processes.values())
-    _say("run `hangdoctor attach PID` on one" if jobs else "no torch or MPI job is to be seen on this host")
+    say("run `hangdoctor attach PID` on one" if jobs else "no torch or MPI job is to be seen on this host")
     if hidden:
-        _say("some Python processes may not be read by this user; `hangdoctor check` says what to grant")
+        say("some Python processes may not be read by this user; `hangdoctor check` says what to grant")
+
+
+def _take_with_metrics(attachment: "Attachment", url: str, watch_s: float, keep_locals: bool) -> None:
+    from hangdoctor.coordinator import settings
+    from hangdoctor.coordinator.server_watch import follow
+
+    endpoint = open_endpoint(url)
+    stall_after_s = settings.merge([settings.from_environment()[0]]).stall_after or SHORTEST_DEFAULT_STALL_S
+    follow(endpoint, watch_s - _WATCH_S or _SHORTEST_WATCH_S, stall_after_s, _show_progress)
+    snapshot = attachment.take_snapshot(min(watch_s, _WATCH_S), keep_locals)
+    endpoint.read()
+    snapshot.served, snapshot.patience.progress_s = endpoint.served(), stall_after_s
 
 
 @click.command()
@@ -64,8 +86,11 @@ def _list_jobs(as_json: bool) -> None:
     help="How long to watch. A shorter wait is no hang.",
 )
 @click.option("--locals", "keep_locals", is_flag=True, help="Put local variables into the bundle. They may hold data.")
-@click.option("--no-pause", is_flag=True, help="Leave out native stacks, for which a process is paused briefly.")
-def attach(pids: tuple[int, ...], out: str, as_json: bool, watch: float, keep_locals: bool, no_pause: bool) -> None:
+@click.option("--metrics", metavar="URL", help="The engine's Prometheus endpoint, which tells a stall from idleness.")
+@no_pause_option
+def attach(
+    pids: tuple[int, ...], out: str, as_json: bool, watch: float, keep_locals: bool, metrics: str | None, no_pause: bool
+) -> None:
     """Diagnose a running job from outside, with no restart and nothing injected.
 
     Give the pid of the launcher or of any rank. With no pid, lists the jobs on this host.
@@ -79,27 +104,20 @@ def attach(pids: tuple[int, ...], out: str, as_json: bool, watch: float, keep_lo
     if not pids:
         _list_jobs(as_json)
         return
-    from hangdoctor.analysis.diagnose import diagnose
     from hangdoctor.collectors.discovery import Host
-    from hangdoctor.coordinator import actions
     from hangdoctor.coordinator.attachment import Attachment, find_job
-    from hangdoctor.coordinator.incident import Incident
-    from hangdoctor.reports.terminal import render_summary
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        attachment = Attachment(host := Host(), find_job(host, pids), _show_progress)
+        attachment = Attachment(host := Host(), find_job(host, pids, is_server=bool(metrics)), _show_progress)
     except InputError as error:
         raise Failure(error) from None
-    snapshot = attachment.take_snapshot(watch, keep_locals)
-    if not no_pause:
-        attachment.add_native_stacks(diagnose(snapshot))
+    if metrics:
+        _take_with_metrics(attachment, metrics, watch, keep_locals)
+    else:
+        attachment.take_snapshot(watch, keep_locals)
+    incident = attachment.conclude(may_pause=not no_pause)
     _show_progress("")
-    diagnosis = diagnose(snapshot)
-    summary = render_summary(diagnosis, snapshot)
-    bundle = actions.save(Incident(snapshot, diagnosis), os.path.abspath(out), summary, "", _say)
-    show(diagnosis, snapshot, as_json, bundle)
-    if as_json and bundle:
-        _say(f"the bundle is {bundle}")
-    sys.exit(FAULT_FOUND if diagnosis.is_fault else 0 if bundle else 1)
+    bundle = save_and_show(incident, out, as_json)
+    sys.exit(FAULT_FOUND if incident.diagnosis.is_fault else 0 if bundle else 1)

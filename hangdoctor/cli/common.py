@@ -1,14 +1,21 @@
 """What the commands share. Each imports its machinery only when it runs, so that `--help` is quick."""
 
+import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from hangdoctor.coordinator.settings import DEFAULT_OUT
 from hangdoctor.model.diagnosis import Diagnosis
+from hangdoctor.model.errors import InputError
 from hangdoctor.model.snapshot import Snapshot
 from hangdoctor.reports.text import printable
+
+if TYPE_CHECKING:
+    from hangdoctor.collectors.metrics import Endpoint
+    from hangdoctor.coordinator.incident import Incident
 
 FAULT_FOUND = 3
 
@@ -21,6 +28,41 @@ out_option = click.option(
     help="The folder for the bundle.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the diagnosis as one JSON object.")
+no_pause_option = click.option(
+    "--no-pause", is_flag=True, help="Leave out native stacks, for which a process is paused briefly."
+)
+on_hang_exec_option = click.option(
+    "--on-hang-exec", metavar="CMD", help="A shell command to run, with the bundle's path as its last argument."
+)
+
+
+def say(message: str) -> None:
+    click.echo(f"hangdoctor: {printable(message)}", err=True)
+
+
+def open_endpoint(url: str) -> "Endpoint":
+    from hangdoctor.collectors.metrics import Endpoint, checked_url
+
+    try:
+        endpoint = Endpoint(checked_url(url))
+        endpoint.insist()
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    except InputError as error:
+        raise Failure(error) from None
+    return endpoint
+
+
+def save_and_show(incident: "Incident", out: str, as_json: bool) -> Path | None:
+    from hangdoctor.coordinator import actions
+    from hangdoctor.reports.terminal import render_summary
+
+    snapshot, diagnosis = incident
+    bundle = actions.save(incident, os.path.abspath(out), render_summary(diagnosis, snapshot), "", say)
+    show(diagnosis, snapshot, as_json, bundle)
+    if as_json and bundle:
+        say(f"the bundle is {bundle}")
+    return bundle
 
 
 class Failure(click.ClickException):

@@ -1,90 +1,137 @@
 """`hangdoctor demo`."""
 
+import contextlib
 import importlib.util
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Literal, NamedTuple
 
 import click
 
-from hangdoctor import demos
 from hangdoctor.cli.common import Failure, out_option, require_linux, show
 
-_FOLDER = Path(demos.__file__).parent
-_NAMES = sorted(path.stem.replace("_", "-") for path in _FOLDER.glob("[a-z]*.py"))
-_RANKS = 3
+_PACKAGE = Path(__file__).parent.parent
 _STALL_AFTER_S = 3
 _LIMIT_S = 180
+_HANGDOCTOR = (sys.executable, "-m", "hangdoctor")
+_TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3")
 
 
-def _run_job(script: Path, out: Path, log: Path) -> None:
-    watch = [
-        "-m",
-        "hangdoctor",
-        "run",
-        f"--stall-after={_STALL_AFTER_S}",
-        "--on-hang=kill",
-        f"--out={out}",
-        "--",
-    ]
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={_RANKS}",
-    ]
+class _Demo(NamedTuple):
+    way: Literal["torchrun", "run", "watch"]
+    needs_torch: bool = False
+    times: int = 1
+
+
+_DEMOS = {
+    "swallowed-error": _Demo("torchrun", needs_torch=True),
+    "uneven-batches": _Demo("torchrun", needs_torch=True),
+    "barrier-loop": _Demo("run", needs_torch=True),
+    "stuck-prefill": _Demo("run", times=2),
+    "held-back-output": _Demo("run"),
+    "growing-latency": _Demo("watch"),
+    "silent-server": _Demo("watch"),
+}
+
+
+@contextlib.contextmanager
+def _started(
+    command: list[str], folder: Path, errors: IO[bytes], quiet: bool = False
+) -> Iterator["subprocess.Popen[bytes]"]:
+    from hangdoctor.coordinator.actions import end_processes
+
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HANGDOCTOR_ON_HANG")}
-    with log.open("wb") as errors:
-        job = subprocess.Popen(
-            [sys.executable, *watch, sys.executable, *launch, script.name],
-            cwd=script.parent,
-            env={**environment, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=sys.stderr,
-            stderr=errors,
-        )
+    environment = {
+        name: value for name, value in environment.items() if name not in ("HANGDOCTOR", "HANGDOCTOR_LISTEN")
+    }
+    process = subprocess.Popen(
+        command,
+        cwd=folder,
+        env={**environment, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL if quiet else sys.stderr,
+        stderr=errors,
+    )
     try:
-        job.wait(_LIMIT_S)
-    except subprocess.TimeoutExpired:
-        raise Failure(f"the demo job got no verdict in {_LIMIT_S} s; please report it") from None
+        yield process
     finally:
-        if job.poll() is None:
-            job.terminate()
-            job.wait()
+        if process.poll() is None and "run" in command:
+            process.terminate()  # `run` passes it on, and clears the journals away
+        elif process.poll() is None:
+            end_processes([process.pid])
+        process.wait()
 
 
-@click.command()
-@click.argument("name", type=click.Choice(_NAMES), default="swallowed-error")
-@out_option
-def demo(name: str, out: str) -> None:
-    """Start a small gloo job that hangs, diagnose it and clean up. Needs torch, and no GPU."""
-    require_linux("demo")
-    if importlib.util.find_spec("torch") is None:
-        raise Failure("the demo needs torch; install it with `pip install torch numpy`")
-    from hangdoctor.analysis.diagnose import diagnose
-    from hangdoctor.bundle.reader import read_bundle
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+def _run_job(script: Path, demo: _Demo, out: Path, errors: IO[bytes]) -> None:
+    """Until it has written a bundle."""
+    from hangdoctor.collectors.deadline import wait_until
+
+    options, folder = [f"--stall-after={_STALL_AFTER_S}", f"--out={out}"], script.parent
+    with contextlib.ExitStack() as running:
+        if demo.way == "watch":
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            server = running.enter_context(_started([sys.executable, script.name, str(port)], folder, errors))
+            wait_until(lambda: server.poll() is not None or _is_listening(port), _LIMIT_S)
+            command = [*_HANGDOCTOR, "watch", str(server.pid), f"--metrics=127.0.0.1:{port}", *options]
+        else:
+            launcher = _TORCHRUN if demo.way == "torchrun" else ()
+            command = [*_HANGDOCTOR, "run", *options, "--", sys.executable, *launcher, script.name]
+        watcher = running.enter_context(_started(command, folder, errors, quiet=demo.way == "watch"))
+        if not wait_until(lambda: watcher.poll() is not None or any(out.glob("*.zip")), _LIMIT_S):
+            raise Failure(f"the demo job got no verdict in {_LIMIT_S} s; please report it")
+
+
+def _make_bundle(script: Path, demo: _Demo, out: str) -> Path:
     with tempfile.TemporaryDirectory(prefix="hangdoctor-demo-") as folder:
         # A copy, so that its lines count as the user's own code.
-        script = Path(shutil.copy(_FOLDER / f"{name.replace('-', '_')}.py", folder))
-        story = script.read_text().split('"""')[1]
-        click.echo(f"Starting {_RANKS} ranks. {story}\n", err=True)
-        _run_job(script, Path(folder, "out"), log := Path(folder, "stderr"))
+        shutil.copytree(script.parent, folder, dirs_exist_ok=True)
+        with (log := Path(folder, "stderr")).open("wb") as errors:
+            _run_job(Path(folder, script.name), demo, Path(folder, "out"), errors)
         written = next(Path(folder, "out").glob("*.zip"), None)
         if written is None:
             last = log.read_text(errors="replace").strip().splitlines()[-1:]
             raise Failure(f"the demo job ended with no verdict; its last words: {''.join(last)}")
-        snapshot = read_bundle(written)
         try:
             os.makedirs(out, mode=0o700, exist_ok=True)
-            bundle = Path(shutil.move(written, out))
+            return Path(shutil.move(written, out))
         except OSError as error:
             raise Failure(f"cannot put the bundle in {out} ({error}); choose another --out") from None
+
+
+@click.command()
+@click.argument("name", type=click.Choice(list(_DEMOS)), default="swallowed-error")
+@out_option
+def demo(name: str, out: str) -> None:
+    """Start a small job that hangs or slows down, diagnose it and clean up. Needs no GPU."""
+    require_linux("demo")
+    chosen = _DEMOS[name]
+    if chosen.needs_torch and importlib.util.find_spec("torch") is None:
+        raise Failure("this demo needs torch; install it with `pip install torch numpy`, or try `demo stuck-prefill`")
+    from hangdoctor.analysis.diagnose import diagnose
+    from hangdoctor.bundle.reader import read_bundle
+    from hangdoctor.cli.compare import show_comparison
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A wheel has them inside the package, and a checkout beside it.
+    examples = next(folder for parent in (_PACKAGE, _PACKAGE.parent) if (folder := parent / "examples").is_dir())
+    script = examples / f"{name.replace('-', '_')}.py"
+    click.echo(script.read_text().split('"""')[1] + "\n", err=True)
+    bundles = [_make_bundle(script, chosen, out) for _ in range(chosen.times)]
     click.echo(err=True)
-    show(diagnose(snapshot), snapshot, as_json=False, bundle=bundle)
+    show(diagnose(snapshot := read_bundle(bundles[-1])), snapshot, as_json=False, bundle=bundles[-1])
+    if len(bundles) > 1:
+        click.echo()
+        show_comparison(bundles)

@@ -6,11 +6,17 @@ from hangdoctor import __version__
 from hangdoctor.cli.analyze import analyze
 from hangdoctor.cli.attach import attach
 from hangdoctor.cli.check import check
+from hangdoctor.cli.compare import compare
 from hangdoctor.cli.demo import demo
 from hangdoctor.cli.run import run
+from hangdoctor.cli.top import top
+from hangdoctor.cli.watch import watch
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, commands=[attach, run, analyze, demo, check])
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[attach, run, watch, top, analyze, compare, demo, check],
+)
 @click.version_option(__version__, prog_name="hangdoctor")
 def main() -> None:
     """Find the rank, operation and line at which a distributed PyTorch job hung."""

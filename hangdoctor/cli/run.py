@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from hangdoctor.cli.common import Failure, require_linux
+from hangdoctor.cli.common import Failure, on_hang_exec_option, require_linux
 from hangdoctor.coordinator import settings
 from hangdoctor.journal.options import ON_HANG, checked
 
@@ -32,11 +32,7 @@ def _check_out(out: str) -> None:
     type=click.Choice(ON_HANG),
     help="kill ends the job once the bundle is safe.  [default: report]",
 )
-@click.option(
-    "--on-hang-exec",
-    metavar="CMD",
-    help="A shell command to run, with the bundle's path as its last argument.",
-)
+@on_hang_exec_option
 @click.option(
     "--phase-budget",
     multiple=True,

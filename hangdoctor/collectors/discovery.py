@@ -12,6 +12,7 @@ from networkx.utils import UnionFind
 from hangdoctor.collectors import procfs, rank_clues
 from hangdoctor.collectors.deadline import gather
 from hangdoctor.collectors.symbols import mapped_files
+from hangdoctor.journal import places
 
 _SCAN_S = 2.0
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
@@ -27,6 +28,7 @@ class Seen:
     """Whole and unmasked, so it never enters a snapshot as it is."""
     has_python: bool = False
     has_torch: bool = False
+    has_agent: bool = False
     is_readable: bool = False
 
     @property
@@ -57,6 +59,7 @@ def _look_at(seen: Seen) -> None:
         seen.environment = process.environ()
         files = mapped_files(seen.pid, "/")
         seen.has_python = any(name.startswith(("libpython3", "python")) for name in files)
+        seen.has_agent = any(name.endswith(places.JOURNAL) for name in files)
         seen.has_torch, seen.is_readable = any(name.startswith("libtorch_cpu") for name in files), True
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Protocol
@@ -19,6 +20,7 @@ from hangdoctor.collectors.deadline import Unavailable, gather, wait_until
 from hangdoctor.coordinator.incident import Incident
 from hangdoctor.journal import places
 
+HOOK_S = 60.0
 _WRITE_S = 20.0
 _GRACE_S = 3.0
 
@@ -83,6 +85,14 @@ def start_hook(command: str, bundle: Path) -> "subprocess.Popen[bytes]":
         stdout=2,
         env={**os.environ, "HANGDOCTOR_BUNDLE": str(bundle)},
     )
+
+
+def wait_for_hooks(hooks: "list[subprocess.Popen[bytes]]", say: Callable[[str], None]) -> None:
+    deadline = time.monotonic() + HOOK_S
+    while hooks:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if status := hooks.pop().wait(max(0, deadline - time.monotonic())):
+                say(f"the --on-hang-exec command exited with status {status}")
 
 
 def end_processes(pids: Iterable[int]) -> None:

@@ -1,23 +1,26 @@
 """`hangdoctor attach`: watches a running job from outside for a moment, and takes its snapshot."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from hangdoctor.collectors import cold_roles, live_journals, procfs
+from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.collectors import cold_roles, live_journals, procfs, profile
 from hangdoctor.collectors.cold_history import credit_unseen_partners, without_destroyed_groups
 from hangdoctor.collectors.cold_process import ColdProcess
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.discovery import Host, Seen
 from hangdoctor.collectors.host import read_host
+from hangdoctor.collectors.roles import cast, without_ranks
 from hangdoctor.coordinator import close_look, settings
-from hangdoctor.coordinator.patience import patience_from_history
-from hangdoctor.model.code import Frame
+from hangdoctor.coordinator.incident import Incident
+from hangdoctor.coordinator.patience import patience_from_history, patience_from_progress
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.errors import InputError
-from hangdoctor.model.snapshot import Gap, Patience, Snapshot
+from hangdoctor.model.snapshot import Gap, Patience, Process, Snapshot
 
 _LOOKS = 5
 _STEP_S = 10.0
@@ -27,8 +30,8 @@ _NATIVE_RANKS = 2
 _NATIVE_AT_ONCE = 8
 
 
-def find_job(host: Host, pids: Sequence[int]) -> list[Seen]:
-    """The processes that may be its ranks. Several pids are taken to be of one job."""
+def find_job(host: Host, pids: Sequence[int], is_server: bool = False) -> list[Seen]:
+    """The processes that may be its ranks. Several pids are taken to be of one job. A server need not use torch."""
     chosen: dict[int, Seen] = {}
     jobs = host.jobs()
     for pid in pids:
@@ -41,8 +44,9 @@ def find_job(host: Host, pids: Sequence[int]) -> list[Seen]:
         found = own if own and len(own[0]) > 1 else below  # a server's front end has its engine under it
         if not seen.is_readable and not own:
             found = [job] if (job := host.unreadable_family(pid)) else found
-        if not found and "tritonserver" in seen.program:
-            found = [[seen]]
+        if not found:
+            agents = [process for process in (seen, *host.descendants(pid)) if process.has_agent]
+            found = [agents] if agents else [[seen]] if is_server or "tritonserver" in seen.program else []
         if not found:
             raise InputError(
                 f"process {pid} ({seen.program}) is no part of a torch or MPI job; "
@@ -55,11 +59,18 @@ def find_job(host: Host, pids: Sequence[int]) -> list[Seen]:
     return list(chosen.values())
 
 
+def _title(seen: Seen) -> str:
+    """As in `VLLM::EngineCore`."""
+    return seen.command[0].strip() if seen.command and re.fullmatch(r"\w+::\w+ *", seen.command[0]) else ""
+
+
 class Attachment:
     def __init__(self, host: Host, candidates: list[Seen], tell: Callable[[str], None]) -> None:
         self._host, self._tell, self._candidates = host, tell, {seen.pid for seen in candidates}
         children = [child for seen in candidates for child in host.descendants(seen.pid) if not child.stat.has_ended]
-        self._colds = {seen.pid: ColdProcess(seen) for seen in (*candidates, *children[:_MAX_CHILDREN])}
+        # An engine's scheduler and front end stand above its ranks.
+        above = [up for seen in candidates[:1] for up in host.ancestors(seen) if up.has_agent or _title(up)]
+        self._colds = {seen.pid: ColdProcess(seen) for seen in (*candidates, *above, *children[:_MAX_CHILDREN])}
         self._snapshot = Snapshot([cold.process for cold in self._colds.values()], host=read_host())
         self._journals: dict[int, live_journals.LiveJournal] = {}
 
@@ -90,26 +101,29 @@ class Attachment:
         self._each("the Flight Recorder", ColdProcess.finish)
 
     def _from_journals(self, ranks: list[ColdProcess]) -> None:
-        journals = [self._journals[cold.seen.pid] for cold in ranks]
-        for cold, journal in zip(ranks, journals, strict=True):
-            cold.process = journal.read(cold.process)
-            cold.gaps = {what: gap for what, gap in cold.gaps.items() if not cold.process.stacks}
-        self._snapshot.processes = [
-            *(cold.process for cold in self._colds.values()),
-            *live_journals.ended_ranks(journals),
-        ]
+        identities = {pid: journal.identity for pid, journal in self._journals.items()}
+        has_ranks = any(identities[cold.seen.pid].rank is not None for cold in ranks)
+        roles = {} if has_ranks else without_ranks(identities)
+        for pid, journal in self._journals.items():
+            cold, known = self._colds[pid], identities[pid]
+            if cold in ranks or known.reports:
+                cold.process = journal.read(cold.process)
+                cold.gaps = {what: gap for what, gap in cold.gaps.items() if not cold.process.stacks}
+                cold.gaps |= {problem: Gap("part of the history", problem, pid) for problem in known.problems}
+            if pid in roles or (known.reports and known.rank is None):
+                cast(cold.process, roles.get(pid, "engine"))
+        ended = live_journals.ended_ranks([self._journals[cold.seen.pid] for cold in ranks]) if has_ranks else []
+        self._snapshot.processes = [*(cold.process for cold in self._colds.values()), *ended]
 
     def _from_memory(self, ranks: list[ColdProcess], since_ns: int) -> None:
         snapshot = close_look.add_sources(self._snapshot)
-
-        def source_text(frame: Frame) -> str:
-            line = snapshot.sources.get(frame.file, {}).get(frame.line)
-            return line.text if line else ""
-
+        for cold in self._colds.values():
+            if cold not in ranks and (title := _title(cold.seen)):
+                cold.process.role, cold.process.title = "engine", title
         has_recorder = all(cold.entries is not None for cold in ranks if cold.state.groups and not cold.process.ending)
         for cold, entries in zip(ranks, without_destroyed_groups([cold.entries or [] for cold in ranks]), strict=True):
             cold.entries = sorted(entries, key=lambda entry: entry.created_ns)
-            cold.build_history(since_ns, has_recorder, source_text)
+            cold.build_history(since_ns, has_recorder, snapshot.source_text)
         credit_unseen_partners([cold.process for cold in ranks])
         snapshot.processes += cold_roles.departed_ranks(self._host, ranks, snapshot.gaps) if ranks else []
 
@@ -132,19 +146,38 @@ class Attachment:
         )
         stall_after_s = max(patience_from_history(snapshot.ranks, seconds), chosen.stall_after or 0)
         snapshot.patience = Patience(stall_after_s, True, chosen.phase_budgets)
+        snapshot.patience.progress_s = chosen.stall_after or patience_from_progress(snapshot.watched)
         snapshot.watched_s, snapshot.name = seconds, close_look.job_name(snapshot)
         return close_look.add_sources(snapshot)
 
-    def add_native_stacks(self, diagnosis: Diagnosis) -> None:
-        """This pauses a process, so one with Python is spared until there is a fault."""
-        live = [rank for rank in self._snapshot.ranks if not rank.ending and not rank.stopped_by]
-        suspects = [n for finding in diagnosis.findings for n in finding.culprits or finding.waiting[:1]]
-        wanted = [rank for rank in live if rank.rank in suspects][:_NATIVE_RANKS]
-        wanted += [rank for rank in live if not self._colds[rank.pid].seen.has_python and rank.rank not in suspects]
-        colds = [self._colds[rank.pid] for rank in wanted if "memory" not in self._colds[rank.pid].gaps]
+    def conclude(self, may_pause: bool) -> Incident:
+        """Diagnoses the snapshot, and again if the verdict calls for more evidence."""
+        snapshot = self._snapshot
+        diagnosis = diagnose(snapshot)
+        if diagnosis.state == "slow":
+            self._tell("sampling stacks")
+            close_look.add_hotspots(snapshot, lambda process, seconds: profile.by_pyspy(process.pid, seconds))
+        elif not (may_pause and self._add_native_stacks(diagnosis)):
+            return Incident(snapshot, diagnosis)
+        return Incident(snapshot, diagnose(snapshot))
+
+    def _add_native_stacks(self, diagnosis: Diagnosis) -> bool:
+        """This pauses a process, so one with Python is spared until there is a fault. Returns whether any was read."""
+        live = [process for process in self._snapshot.watched if not process.ending and not process.stopped_by]
+        wanted: list[Process] = []
+        for finding in diagnosis.findings if diagnosis.is_fault else ():
+            suspects = [p for p in live if p.pid in finding.culprit_pids] or [
+                p for p in live if p.rank in finding.waiting[:1]
+            ]
+            is_open = finding.kind == "stall" and not finding.culprit_pids  # only the stacks can tell more
+            wanted += live[:_NATIVE_AT_ONCE] if is_open else suspects[:_NATIVE_RANKS]
+        wanted += [process for process in live if not self._colds[process.pid].seen.has_python]
+        colds = [self._colds[pid] for pid in dict.fromkeys(process.pid for process in wanted)]
+        colds = [cold for cold in colds if "memory" not in cold.gaps]
         if colds:
             self._tell("reading native stacks")
         # No daemon threads here: even after Ctrl-C, each tool must be seen off and its process checked.
         with ThreadPoolExecutor(_NATIVE_AT_ONCE) as pool:
             read = partial(close_look.try_native_stacks, self._snapshot, seconds=_NATIVE_S)
             list(pool.map(read, [cold.process for cold in colds], [cold.seen.has_python for cold in colds]))
+        return bool(colds)

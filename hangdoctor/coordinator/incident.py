@@ -53,6 +53,10 @@ class Incident(NamedTuple):
 class Recovery(NamedTuple):
     lasted_s: float
 
+    @property
+    def text(self) -> str:
+        return f"the job has recovered, after about {self.lasted_s:.0f} s"
+
 
 class Remark(NamedTuple):
     """Worth a line, and no bundle."""

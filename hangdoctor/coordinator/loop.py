@@ -15,7 +15,7 @@ import msgspec
 from hangdoctor.collectors.deadline import gather, wait_until
 from hangdoctor.collectors.output_tail import RELAYED, read_output
 from hangdoctor.coordinator import actions, missing_agent, run_link, settings
-from hangdoctor.coordinator.incident import Incident, Recovery, Remark
+from hangdoctor.coordinator.incident import Incident, Recovery
 from hangdoctor.coordinator.job_watch import JobWatch
 from hangdoctor.coordinator.registry import Registry
 from hangdoctor.journal import coordinator_process, places
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 _TICK_S = 0.2
 _CALLBACK_S = 10.0
 _SUSPENDED_S = 2.0
-_HOOK_S = 60.0
 
 
 class Coordinator:
@@ -76,13 +75,6 @@ class Coordinator:
             for watch in self._registry.watches:
                 watch.restart_clock()
 
-    def _wait_for_hooks(self) -> None:
-        deadline = time.monotonic() + _HOOK_S
-        while self._hooks:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                if status := self._hooks.pop().wait(max(0, deadline - time.monotonic())):
-                    self._voice.say(f"the --on-hang-exec command exited with status {status}")
-
     def _publish(self, listen: str | None) -> None:
         if listen and self._status is None:
             from hangdoctor.coordinator import endpoint
@@ -121,7 +113,7 @@ class Coordinator:
         if options.on_hang_exec:
             self._hooks.append(actions.start_hook(options.on_hang_exec, bundle))
         if ends_job:
-            self._wait_for_hooks()
+            actions.wait_for_hooks(self._hooks, self._voice.say)
             self._kill(watch)
 
     def _kill(self, watch: JobWatch) -> None:
@@ -141,13 +133,11 @@ class Coordinator:
             if watch not in self._registry.watches:
                 continue
             for event in () if self._has_killed else watch.tick(options, self._interrupted_ns):
-                if isinstance(event, Recovery):
-                    self._last_words = None
-                    self._voice.say(f"the job has recovered, after about {event.lasted_s:.0f} s")
-                elif isinstance(event, Remark):
-                    self._voice.say(event.text)
-                else:
+                if isinstance(event, Incident):
                     self._respond(watch, event, options)
+                else:
+                    self._last_words = None if isinstance(event, Recovery) else self._last_words
+                    self._voice.say(event.text)
             if watch.is_over:
                 self._registry.retire(watch, self._keep_journals)
         self._publish(options.listen)
@@ -170,7 +160,7 @@ class Coordinator:
     def _settle(self, link: socket.socket) -> None:
         if not self._registry.has_seen_agent and not (self._agent_check and self._agent_check.has_spoken):
             self._voice.say(f"no Python of this job had hangdoctor, so nothing was watched; {missing_agent.advice()}")
-        self._wait_for_hooks()
+        actions.wait_for_hooks(self._hooks, self._voice.say)
         if self._last_words:  # a launcher's traceback has buried the report by now
             self._voice.say(self._last_words)
         self._voice.finish()
@@ -202,5 +192,5 @@ class Coordinator:
             if has_left:
                 break
             self._pause()
-        self._wait_for_hooks()
+        actions.wait_for_hooks(self._hooks, self._voice.say)
         self._voice.finish()

@@ -10,7 +10,7 @@ from hangdoctor.coordinator.incident import Incident, Remark
 from hangdoctor.model.diagnosis import Diagnosis
 
 _LOOKS_A_WINDOW = 9
-_CLEAR_WINDOWS = 4  # before the same slowdown is news again
+CLEAR_WINDOWS = 4  # before the same slowdown is news again
 
 
 class PaceWatch:
@@ -40,7 +40,7 @@ class PaceWatch:
             else:
                 self._due_s = now_s + window
         if self.is_slow:
-            self._slow_until_s = now_s + _CLEAR_WINDOWS * window
+            self._slow_until_s = now_s + CLEAR_WINDOWS * window
 
     def _follow_straggler(self, verdict: Diagnosis, now_s: float, window: float) -> Iterator[Remark]:
         finding = next((finding for finding in verdict.findings if finding.kind == "straggler"), None)

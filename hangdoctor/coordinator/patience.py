@@ -41,6 +41,14 @@ class WaitHistory:
         return min(max(SHORTEST_DEFAULT_STALL_S, _MARGIN * longest_s), LONGEST_DEFAULT_STALL_S)
 
 
+def patience_from_progress(processes: list[Process]) -> float:
+    """For `attach`: the threshold that a coordinator would have learnt from the journals' counters."""
+    history = WaitHistory()
+    for counters in next((p.history for p in processes if p.progress and p.progress.pending is not None), []):
+        history.observe_progress(counters.advanced_ns, counters.at_ns if counters.pending else 0, 0)
+    return history.stall_after_s
+
+
 def patience_from_history(ranks: list[Process], watched_s: float) -> float:
     """For `attach`: twice the longest that a call, which a rank is in now, has taken to get past before."""
     longest_s = 0.0

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from hangdoctor.coordinator import relay, run_link
+from hangdoctor.coordinator.actions import HOOK_S
 from hangdoctor.journal import coordinator_process, places
 
 ENDED_BY_HANGDOCTOR = 3
@@ -27,7 +28,6 @@ _FORWARDED = {
 }
 _AWAITED = {*_FORWARDED, signal.SIGCHLD}
 _LAST_REPORT_S = 10.0
-_HOOK_S = 60.0
 
 
 class Supervisor:
@@ -98,7 +98,7 @@ class Supervisor:
 
     def _hear_last_report(self, coordinator: "subprocess.Popen[bytes]", link: socket.socket) -> set[bytes]:
         run_link.send(link, run_link.ENDED)
-        deadline = time.monotonic() + _LAST_REPORT_S + (_HOOK_S if "on_hang_exec" in self._options else 0)
+        deadline = time.monotonic() + _LAST_REPORT_S + (HOOK_S if "on_hang_exec" in self._options else 0)
         heard: set[bytes] = set()
         while heard.isdisjoint([run_link.SETTLED, run_link.GONE]) and time.monotonic() < deadline:
             if (message := run_link.receive(link, 0.1)) is not None:

@@ -89,6 +89,13 @@ class Group(Struct, omit_defaults=True):
     digest: tuple[int, ...] = ()
     """For each run of `digest_stride` positions, a sum over its call sites."""
 
+    @property
+    def title(self) -> str:
+        if self.label == "default_pg" or (self.name == "0" and not self.foreign):
+            return "default"
+        label = "" if self.label == "undefined" else self.label.removeprefix("mesh_")
+        return label or self.name[:8] or "unregistered"
+
 
 class Link(Struct):
     """How many operations of a kind that is counted apart one rank has issued."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from hangdoctor.model.code import Frames, Hotspot, RaisedError, SourceLine, Stack, Task
+from hangdoctor.model.code import Frame, Frames, Hotspot, RaisedError, SourceLine, Stack, Task
 from hangdoctor.model.conditions import Pressure, Thread
 from hangdoctor.model.operations import Group, Link, Operation, SetupCall
 from hangdoctor.model.progress import Counters, Progress, Served
@@ -155,6 +155,13 @@ class Snapshot(Struct, omit_defaults=True):
     @property
     def ranks(self) -> list[Process]:
         return [process for process in self.processes if process.role == "rank"]
+
+    def source(self, frame: Frame) -> SourceLine | None:
+        return self.sources.get(frame.file, {}).get(frame.line)
+
+    def source_text(self, frame: Frame) -> str:
+        line = self.source(frame)
+        return line.text if line else ""
 
     @property
     def watched(self) -> list[Process]:

@@ -1,6 +1,7 @@
 """Communication that torch.distributed does not see."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -83,6 +84,22 @@ class Queue(_Channel):
     def get(self, *, parks: bool = False) -> Call:
         """With `parks`, the reader waits here for its next command rather than for an answer."""
         return Call(self, "dequeue", layout.OP_MESSAGE | (layout.OP_PARKS if parks else 0), -1, 0, None)
+
+
+@contextlib.contextmanager
+def waiting_for(*works: object) -> Iterator[None]:
+    """Marks a wait for operations that went on after their call. Each handle is a call's `work`."""
+    recorder, failed = api.marks.foreign if api.marks else None, True
+    for work in works:
+        if recorder:
+            recorder.wait(work, None)
+    try:
+        yield
+        failed = False
+    finally:
+        for work in works:
+            if recorder:
+                recorder.wait(work, failed)
 
 
 def name_group(process_group: Any, label: str) -> None:

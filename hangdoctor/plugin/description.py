@@ -76,7 +76,7 @@ class Plugin:
         """Runs the function before each call of `module:Class.method`. If it yields, the call happens there.
 
         Args:
-            target: A method or function, plain or `async`.
+            target: A method or function, plain or `async`. For a module alone, the function gets it once, on import.
             reads: Attributes that the hook relies on, as `module:Class.attribute`, for the check against a release.
             since: The engine's first release that has the target.
             until: The first that no longer has it.

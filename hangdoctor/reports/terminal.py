@@ -83,7 +83,7 @@ def _stacks(snapshot: Snapshot, diagnosis: Diagnosis, full: bool) -> Iterator[Ro
         yield from ((_text(""), _text(f"  {frame}")) for frame in stack.native)
         for frame in stack.frames:
             file = frame.file if full else frame.file.rpartition("/")[2]
-            source = snapshot.sources.get(frame.file, {}).get(frame.line)
+            source = snapshot.source(frame)
             line = _text(f"  {file}:{frame.line} in {frame.function}")
             yield _text(""), Text.assemble(line, _text(f"   {source.text}" if source else "", "dim"))
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,16 @@ LAUNCHERS = {
         *(sys.executable, "-m", "torch.distributed.run"),
         *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"),
     ],
+    "mpiexec": lambda ranks: [
+        str(Path(sys.executable).with_name("mpiexec")),
+        "-launcher",
+        "fork",
+        "-hosts",
+        "127.0.0.1",
+        "-n",
+        str(ranks),
+        sys.executable,
+    ],
     None: lambda ranks: [sys.executable],
 }
 
@@ -41,6 +52,11 @@ LAUNCHERS = {
 def cli(*arguments, **options):
     command = [*HANGDOCTOR, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=LIMIT_S, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def without_ptrace():

@@ -73,10 +73,13 @@ PyObject *make_tap(PyObject *module, PyObject *args);
 void note_backend_counter(int slot, uint64_t counter);
 void forget_groups(void);
 int describe_caller(struct op *op);
+void begin_wait(PyObject *work);
+void end_wait(PyObject *work, bool failed);
 
 /* foreign.c */
 PyObject *enter_foreign(PyObject *module, PyObject *args);
 PyObject *leave_foreign(PyObject *module, PyObject *args);
+PyObject *wait_foreign(PyObject *module, PyObject *args);
 PyObject *distrust_foreign(PyObject *module, PyObject *args);
 
 /* counters.c */

@@ -46,6 +46,14 @@ PyObject *leave_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+PyObject *wait_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *work, *failed;
+    if (!PyArg_ParseTuple(args, "OO", &work, &failed)) return NULL;
+    if (failed == Py_None) begin_wait(work);
+    else end_wait(work, failed == Py_True);
+    Py_RETURN_NONE;
+}
+
 PyObject *distrust_foreign(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     for (int slot = 0; is_group_slot(slot); slot++)
         if (journal->groups[slot].flags & GROUP_FOREIGN) journal->groups[slot].flags |= GROUP_RACED;

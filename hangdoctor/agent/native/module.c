@@ -167,6 +167,7 @@ static PyMethodDef functions[] = {
     {"progress", report_progress, METH_VARARGS, NULL}, {"requests", report_requests, METH_VARARGS, NULL},
     {"loop_lag", report_loop_lag, METH_VARARGS, NULL}, {"forget_pending", forget_pending, METH_NOARGS, NULL},
     {"enter", enter_foreign, METH_VARARGS, NULL}, {"leave", leave_foreign, METH_VARARGS, NULL},
+    {"wait", wait_foreign, METH_VARARGS, NULL},
     {"distrust_foreign", distrust_foreign, METH_NOARGS, NULL}, {"set_method", set_method, METH_VARARGS, NULL},
     {"handled_filter", make_handled_filter, METH_O, NULL},
     {"tap", make_tap, METH_VARARGS, NULL}, {"hook", make_hook, METH_VARARGS, NULL}, {0}};

@@ -238,17 +238,25 @@ static bool is_on_device(const struct op *op) {
     return true;
 }
 
-static PyObject *call_wait(PyObject *callable, PyObject *const *args, size_t flagged, PyObject *keywords) {
-    PyObject *work = PyVectorcall_NARGS(flagged) ? args[0] : Py_None;
+void begin_wait(PyObject *work) {
     FOR_EACH_SLOT(slot, work) {
         journal->tap_open[slot].waited_ns = now_ns();
         PUBLISH(journal->tap_open[slot].flags, journal->tap_open[slot].flags | OP_BLOCKING);
         journal->header.tap_events++;
     }
-    PyObject *result = PyObject_Vectorcall(((struct wrapper *)callable)->original, args, flagged, keywords);
-    /* On a device, wait() only orders streams: it says nothing of the operation's end. */
+}
+
+/* On a device, a wait only orders streams: it says nothing of the operation's end. */
+void end_wait(PyObject *work, bool failed) {
     FOR_EACH_SLOT(slot, work)
-        close_op(slot, !result ? OP_FAILED : is_on_device(&journal->tap_open[slot]) ? OP_AWAITED | OP_UNTRACKED : OP_FINISHED);
+        close_op(slot, failed ? OP_FAILED : is_on_device(&journal->tap_open[slot]) ? OP_AWAITED | OP_UNTRACKED : OP_FINISHED);
+}
+
+static PyObject *call_wait(PyObject *callable, PyObject *const *args, size_t flagged, PyObject *keywords) {
+    PyObject *work = PyVectorcall_NARGS(flagged) ? args[0] : Py_None;
+    begin_wait(work);
+    PyObject *result = PyObject_Vectorcall(((struct wrapper *)callable)->original, args, flagged, keywords);
+    end_wait(work, !result);
     return result;
 }
 

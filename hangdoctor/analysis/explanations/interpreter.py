@@ -10,6 +10,8 @@ from hangdoctor.model.layers import user_frame
 
 _WORKING_SHARE = 0.1
 _COLLECTOR = re.compile(r"^_?(gc_collect|PyGC_Collect|collect_with_callback|collect_generations)")
+_GLUE = re.compile(r" in (libffi|_ctypes|libpython|python3)")
+_ADDRESS = re.compile(r"^(0x[0-9a-f]+|\?+)")
 _COMPILER_PROGRAMS = re.compile(r"(?:^|/)(cc1(plus)?|[gc]\+\+|g?cc|clang\S*|nvcc|ptxas|cicc|ninja)$")
 
 
@@ -105,11 +107,17 @@ def _advancing(subject: Subject) -> Explanation | None:
 
 
 def _native_call(subject: Subject) -> Explanation | None:
-    named = [frame for frame in _native_frames(subject, subject.stack) if not frame.startswith(("0x", "?"))]
-    if not named or _keeps_gil(subject) or activity.waits_for_input(subject.job, subject.rank):
+    frames = [frame for frame in _native_frames(subject, subject.stack) if not _GLUE.search(frame)]
+    if not frames or _keeps_gil(subject) or activity.waits_for_input(subject.job, subject.rank):
         return None
+    named = list(dict.fromkeys(_ADDRESS.sub("unnamed code", frame) for frame in frames))
     shown = named if len(named) <= 3 else [named[0], named[1], named[-1]]
-    return Explanation(f"{subject.name} is in a native call: {', under '.join(shown)}.")
+    kernel = (
+        f", asleep in the kernel's {thread.kernel_function}"
+        if (thread := subject.thread) and thread.kernel_function
+        else ""
+    )
+    return Explanation(f"{subject.name} is in a native call{kernel}: {', under '.join(shown)}.")
 
 
 def _left_the_step(subject: Subject) -> Explanation | None:

@@ -29,7 +29,9 @@ def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
     snapshot = graph.job.snapshot
     grace_s = SHORTEST_DEFAULT_STALL_S if snapshot.patience.chosen_by_user else LONGEST_DEFAULT_STALL_S
     may_be_starting = wait.operation is None and not snapshot.watched_s and not snapshot.post_mortem
-    if wait.is_parked or (may_be_starting and graph.age_s(wait) < grace_s):
+    spawned = (process for process in snapshot.processes if process.role == "helper" and process.target)
+    is_coming = any(p.observed_ns - p.busy_ns < snapshot.patience.stall_after_s * 1e9 for p in spawned)
+    if wait.is_parked or (may_be_starting and (is_coming or graph.age_s(wait) < grace_s)):
         return False
     return graph.is_overdue(wait)
 

@@ -1,0 +1,39 @@
+"""A model of a reported TensorRT-LLM slowdown under Triton, with no agent. Each request takes longer than the
+last, because the server takes them one by one and they come faster than that."""
+
+import queue
+import threading
+import time
+
+from _triton import Statistics, serve_metrics
+
+ARRIVALS_PER_S = 12
+STEPS, STEP_S = 10, 0.025
+
+
+def send_requests(waiting: "queue.Queue[float]") -> None:
+    while True:
+        waiting.put(time.monotonic())
+        Statistics.waiting = waiting.qsize()
+        time.sleep(1 / ARRIVALS_PER_S)
+
+
+def generate() -> None:
+    for _ in range(STEPS):
+        time.sleep(STEP_S)
+        Statistics.iterations += 1
+
+
+def main() -> None:
+    serve_metrics()
+    waiting: queue.Queue[float] = queue.Queue()
+    threading.Thread(target=send_requests, args=(waiting,), daemon=True).start()
+    while True:
+        arrived, Statistics.active = waiting.get(), 1
+        generate()
+        Statistics.finished += 1
+        Statistics.latency_s += time.monotonic() - arrived
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""`hangdoctor compare`."""
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from hangdoctor.cli.common import Failure, say
+from hangdoctor.model.errors import InputError
+from hangdoctor.reports.text import printable
+
+
+def show_comparison(paths: list[Path], as_json: bool = False) -> None:
+    from hangdoctor.analysis.comparison import compare
+    from hangdoctor.analysis.diagnose import diagnose
+    from hangdoctor.bundle.reader import read_bundle
+
+    hangs = []
+    for path in paths:
+        try:
+            snapshot = read_bundle(path)
+        except InputError as error:
+            raise Failure(error) from None
+        except OSError as error:
+            raise Failure(f"cannot read {path}: {error.strerror}; give bundles, such as hangdoctor-out/*.zip") from None
+        if (diagnosis := diagnose(snapshot)).is_fault:
+            hangs.append((snapshot, diagnosis))
+        else:
+            say(f"leaving out {path}, which shows no fault")
+    if len(hangs) < 2:
+        raise Failure("it takes two bundles with a fault to compare; for one, use `hangdoctor analyze`")
+    comparison = compare(hangs)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(comparison)))
+        return
+    width = max((len(trait.name) for trait in comparison.traits), default=0)
+    rows = [f"  {t.name:{width}}   {t.hangs} of {comparison.hangs}   {t.value}" for t in comparison.traits]
+    for line in (f"What {comparison.hangs} faults share", "", *rows, "", *comparison.conclusions):
+        click.echo(printable(line))
+
+
+@click.command()
+@click.argument("paths", metavar="BUNDLE...", type=click.Path(path_type=Path, readable=False), nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print the comparison as one JSON object.")
+def compare(paths: tuple[Path, ...], as_json: bool) -> None:
+    """Show what repeated hangs share: host, rank, line, phase and input size. Give bundles, or folders of them."""
+    bundles = (bundle for path in paths for bundle in (sorted(path.glob("*.zip")) if path.is_dir() else [path]))
+    show_comparison(list({bundle.resolve(): bundle for bundle in bundles}.values()), as_json)

@@ -1,0 +1,185 @@
+"""What `prove` runs: vLLM with two ranks, healthy and with each fault, at hangdoctor's default settings."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from hangdoctor.collectors.deadline import wait_until
+from hangdoctor.coordinator.actions import end_processes
+
+BIN = Path(sys.executable).parent
+LAYOUTS = {"tp": "--tensor-parallel-size=2", "pp": "--pipeline-parallel-size=2"}
+PROMPTS = ["w1 w2 w3", "w400 w17", " ".join(f"w{n}" for n in range(200))]
+WITHIN_S = 20
+_open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+failures = 0
+
+
+def check(what: str, holds: object, detail: str = "") -> None:
+    global failures
+    failures += not holds
+    print(f"{'ok' if holds else 'FAILED':8}{what}{detail and ': '}{detail}", flush=True)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Server:
+    def __init__(self, model: str, layout: str, watched: bool) -> None:
+        self.layout, self.folder = layout, Path(tempfile.mkdtemp(prefix=f"vllm-{layout}-"))
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        command = [str(BIN / "vllm"), "serve", model, "--host=127.0.0.1", f"--port={port}", LAYOUTS[layout]]
+        command += ["--enforce-eager", "--dtype=float32", "--max-model-len=4096", "--max-num-seqs=8"]
+        command += ["--kv-cache-memory-bytes=268435456", "--worker-extension-cls=blocking_worker.Extension"]
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [str(BIN / "hangdoctor"), "run", "--", *command] if watched else command,
+                cwd=self.folder,
+                env={**os.environ, "BLOCK_FOLDER": str(self.folder), "PYTHONPATH": str(Path(__file__).parent)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._seen: set[Path] = set()
+
+    def is_up(self) -> bool:
+        assert self.process.poll() is None, f"the server ended; see {self.folder}/log"
+        with contextlib.suppress(OSError):
+            return bool(_open(f"{self.url}/health", timeout=2).status == 200)
+        time.sleep(1)
+        return False
+
+    def complete(self, prompt: str, tokens: int = 24, stream: bool = False) -> str:
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": stream}
+        request = urllib.request.Request(
+            f"{self.url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        answer = _open(request, timeout=300).read()
+        return "" if stream else str(json.loads(answer)["choices"][0]["text"])
+
+    @contextlib.contextmanager
+    def under_load(self) -> Iterator[list[int]]:
+        over, answered = threading.Event(), []
+
+        def client(number: int) -> None:
+            with contextlib.suppress(Exception):
+                while not over.is_set():
+                    self.complete(PROMPTS[number % len(PROMPTS)], 40, stream=number % 2 == 0)
+                    answered.append(number)
+
+        for number in range(4):
+            threading.Thread(target=client, args=(number,), daemon=True).start()
+        try:
+            yield answered
+        finally:
+            over.set()
+
+    def worker(self, rank: int) -> psutil.Process:
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return next(p for p in family if f"Worker_{self.layout.upper()}{rank}" in "".join(p.cmdline()))
+
+    @property
+    def said(self) -> list[str]:
+        return [
+            line for line in (self.folder / "log").read_text(errors="replace").splitlines() if "hangdoctor:" in line
+        ]
+
+    def expect(self, what: str, kinds: tuple[str, ...], rank: int, cause: Callable[[], object]) -> None:
+        def fresh() -> set[Path]:
+            return set(self.folder.glob("hangdoctor-out/*.zip")) - self._seen
+
+        began = time.time()
+        cause()
+        if not wait_until(lambda: bool(fresh()), 3 * WITHIN_S):
+            return check(f"{self.layout}: {what}", False, f"no bundle in {self.folder}")
+        bundle = min(fresh(), key=os.path.getmtime)
+        self._seen.add(bundle)
+        took_s = bundle.stat().st_mtime - began
+        return judge(f"{self.layout}: {what}, in {took_s:.1f} s", ["analyze", str(bundle)], kinds, rank, took_s)
+
+    def await_recovery(self, count: int) -> None:
+        has_recovered = wait_until(lambda: sum("has recovered" in line for line in self.said) == count, 30)
+        check(f"{self.layout}: the recovery is seen", has_recovered)
+
+
+def judge(what: str, arguments: list[str], kinds: tuple[str, ...], rank: int, took_s: float = 0) -> None:
+    done = subprocess.run([BIN / "hangdoctor", *arguments, "--json"], capture_output=True, text=True, timeout=120)
+    findings = json.loads(done.stdout)["findings"]
+    is_right = len(findings) == 1 and findings[0]["kind"] in kinds and findings[0]["culprits"] == [rank]
+    check(what, is_right and took_s <= WITHIN_S, "; ".join(f"[{f['kind']}] {f['headline']}" for f in findings))
+
+
+@contextlib.contextmanager
+def serving(model: str, layout: str, watched: bool) -> Iterator[Server]:
+    server = Server(model, layout, watched)
+    try:
+        assert wait_until(server.is_up, 600), f"the server did not come up; see {server.folder}/log"
+        yield server
+    finally:
+        end_processes([server.process.pid])
+
+
+def without_agent(model: str, layout: str) -> list[str]:
+    with serving(model, layout, watched=False) as server:
+        texts, out = [server.complete(prompt) for prompt in PROMPTS], f"--out={server.folder}"
+        with server.under_load():
+            time.sleep(2)
+            server.worker(1).suspend()
+            judge(f"{layout}: cold attach, frozen worker", ["attach", str(server.process.pid), out], ("frozen",), 1)
+            server.worker(1).resume()
+            time.sleep(2)
+            (server.folder / "block-1").touch()
+            watch = ["watch", str(server.process.pid), f"--metrics={server.url}", "--once", out]
+            judge(f"{layout}: watch, blocked worker", watch, ("absent", "stall"), 1)
+        return texts
+
+
+def with_agent(model: str, layout: str, texts: list[str] | None, is_brief: bool) -> None:
+    with serving(model, layout, watched=True) as server:
+        answers = [server.complete(prompt) for prompt in PROMPTS]
+        if texts:
+            check(f"{layout}: tokens are unchanged", answers == texts)
+        if not is_brief:
+            time.sleep(120)
+            check(f"{layout}: two idle minutes raise nothing", not server.said, "; ".join(server.said))
+        with server.under_load() as answered:
+            time.sleep(5 if is_brief else 60)
+            said = [line for line in server.said if "straggler:" not in line]
+            check(f"{layout}: {len(answered)} requests of load raise nothing", answered and not said, "; ".join(said))
+            server.expect("frozen worker", ("frozen",), 1, server.worker(1).suspend)
+            server.worker(1).resume()
+            server.await_recovery(1)
+            for rank in (1, 0):
+                flag = server.folder / f"block-{rank}"
+                server.expect(f"worker {rank} blocked in a step", ("absent", "stall"), rank, flag.touch)
+                flag.unlink()
+                server.await_recovery(3 - rank)
+            server.expect("killed worker", ("exited",), 1, server.worker(1).kill)
+
+
+def main(model: str, *chosen: str) -> int:
+    """`faults` leaves out the run with no agent, and the long healthy spells."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for layout in [layout for layout in LAYOUTS if layout in chosen] or LAYOUTS:
+        is_brief = "faults" in chosen
+        with_agent(model, layout, None if is_brief else without_agent(model, layout), is_brief)
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,76 @@
+"""Real mpi4py on MPICH, with no torch."""
+
+import functools
+import time
+
+import pytest
+from support.jobs import lines, words
+
+import hangdoctor
+
+
+@pytest.fixture
+def launch(start):
+    return functools.partial(start, launcher="mpiexec", init=False)
+
+
+def test_rank_misses_an_all_reduce_on_a_split_communicator(launch):
+    def job():
+        import numpy
+        from mpi4py import MPI
+
+        rank = MPI.COMM_WORLD.rank
+        comm = MPI.COMM_WORLD.Split(rank > 0, -rank)
+        for step in range(9):
+            if (rank, step) == (2, 5):
+                time.sleep(999)  # culprit
+            comm.Allreduce(MPI.IN_PLACE, numpy.ones(4))
+        MPI.COMM_WORLD.barrier()
+
+    job = launch(job)
+    finding = job.finding("absent", [2])
+    assert (finding.operations[0].name, finding.operations[0].seq, finding.waiting) == ("all_reduce", 6, [0, 1])
+    assert lines(finding) == {job.line()} and "MPI all_reduce" in finding.headline
+
+
+def test_roots_differ_with_enable_alone(launch):
+    def job():
+        hangdoctor.enable(stall_after=2)
+        from mpi4py import MPI
+
+        for step in range(5):
+            MPI.COMM_WORLD.bcast(step, root=2 if (MPI.COMM_WORLD.rank, step) == (1, 4) else 0)
+        time.sleep(999)
+
+    assert "root 2" in words(launch(job, run=None).finding("mismatch", [1]))
+
+
+def test_both_wait_for_a_receive(launch):
+    def job():
+        from mpi4py import MPI
+
+        MPI.COMM_WORLD.irecv(source=1 - MPI.COMM_WORLD.rank).wait()
+
+    assert launch(job, 2).finding("deadlock", []).waiting == [0, 1]
+
+
+def test_healthy_job_with_workers_parked_in_a_broadcast(launch):
+    def job():
+        import select
+
+        from mpi4py import MPI
+        from mpi4py.util import pkl5
+
+        world = MPI.COMM_WORLD
+        rank, big, copy = world.rank, pkl5.Intracomm(world), world.Dup()
+        for pause_s in (0, 0, 0, 5, 0):
+            if rank == 0:
+                select.select([], [], [], pause_s)
+            assert big.bcast("step") == "step" and copy.allreduce(1) == 2
+            assert world.sendrecv(rank, dest=1 - rank) == 1 - rank
+            assert MPI.Request.waitall([world.isend(rank, 1 - rank, tag=3), world.irecv()])[1] == 1 - rank
+            world.send(None, MPI.PROC_NULL)
+        copy.Free()
+        assert type(world) is type(copy) is MPI.Intracomm
+
+    launch(job, 2).assert_healthy()
