@@ -16,11 +16,11 @@ class _Page(BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         self.wfile.write(
-            f"""nv_trt_llm_request_metrics{{model="llm",request_type="active"}} {Statistics.active}
-nv_trt_llm_request_metrics{{model="llm",request_type="waiting"}} {Statistics.waiting}
-nv_trt_llm_general_metrics{{model="llm",general_type="iteration_counter"}} {Statistics.iterations}
-nv_inference_request_success{{model="llm"}} {Statistics.finished}
-nv_inference_request_duration_us{{model="llm"}} {Statistics.latency_s * 1e6:.0f}
+            f"""nv_trt_llm_request_metrics{{model="tensorrt_llm",request_type="active"}} {Statistics.active}
+nv_inference_pending_request_count{{model="tensorrt_llm"}} {Statistics.waiting}
+nv_trt_llm_general_metrics{{model="tensorrt_llm",general_type="iteration_counter"}} {Statistics.iterations}
+nv_inference_request_success{{model="ensemble"}} {Statistics.finished}
+nv_inference_request_duration_us{{model="ensemble"}} {Statistics.latency_s * 1e6:.0f}
 """.encode()
         )
 

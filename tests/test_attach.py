@@ -8,6 +8,7 @@ import threading
 import time
 import zipfile
 from queue import Queue
+from threading import Timer
 
 import psutil
 import pytest
@@ -186,7 +187,8 @@ def test_server_that_waits_for_a_request_is_idle(start, env):
     def job(rank):
         steps(4)
         ready(rank)
-        dist.broadcast(torch.ones(1), 0) if rank else Queue().get()
+        Timer(999, (requests := Queue()).put, [1]).start()
+        dist.broadcast(torch.ones(1), 0) if rank else requests.get()
 
     assert start(job, 2, run=None, env=env).attach()[0].state == "idle"
 

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from support.jobs import Job, end_descendants, without_ptrace
 
 import hangdoctor
-from hangdoctor.journal import control
+from hangdoctor.journal import control, layout
 from hangdoctor.journal.file import JournalFile
 
 

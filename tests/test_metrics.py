@@ -97,7 +97,7 @@ def server(port):
         time.sleep(0.1)  # culprit
 
 
-def test_watch_reports_a_stall_its_recovery_and_a_frozen_server(start, tmp_path):
+def test_watch_reports_a_stall_its_recovery_and_a_paused_server(start, tmp_path):
     job = start(server, 1, launcher=None, run=None, port=(port := free_port())).settle()
     options = [f"--metrics=127.0.0.1:{port}", "--stall-after=2", "--on-hang-exec=touch hooked"]
     with (said := tmp_path / "said").open("w") as output:
@@ -113,10 +113,10 @@ def test_watch_reports_a_stall_its_recovery_and_a_frozen_server(start, tmp_path)
     (tmp_path / "stuck").unlink()
     wait_for(lambda: "has recovered" in said.read_text())
     job.process.send_signal(signal.SIGSTOP)
-    wait_for(lambda: len(job.bundles) == 2, said.read_text)
+    wait_for(lambda: "is stopped; `kill -CONT`" in said.read_text(), said.read_text)
     job.process.kill()
     assert watch.wait(60) == 3 and (tmp_path / "hooked").exists()
-    assert "has not answered" in said.read_text() and "is stopped by a signal" in said.read_text()
+    assert "has not answered" in said.read_text() and len(job.bundles) == 1
 
 
 def test_attach_with_metrics(start, tmp_path):

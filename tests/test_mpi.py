@@ -45,6 +45,23 @@ def test_roots_differ_with_enable_alone(launch):
     assert "root 2" in words(launch(job, run=None).finding("mismatch", [1]))
 
 
+def test_workers_of_a_pool_are_the_ranks_and_their_parent_is_not(start):
+    def job():
+        from mpi4py.futures import MPIPoolExecutor
+
+        hangdoctor.progress(1, pending=1)
+        with MPIPoolExecutor(2, main=False) as pool:
+            task = (
+                "import time; from mpi4py import MPI; time.sleep(999 * MPI.COMM_WORLD.rank); MPI.COMM_WORLD.barrier()"
+            )
+            for future in [pool.submit(exec, task, {}) for _ in range(2)]:
+                future.result()
+
+    job = start(job, 1, launcher="mpiexec", init=False, run=["--stall-after=8"])
+    job.finding("absent", [1])
+    assert [process.role for process in job.snapshot().watched] == ["rank", "rank", "engine"]
+
+
 def test_both_wait_for_a_receive(launch):
     def job():
         from mpi4py import MPI

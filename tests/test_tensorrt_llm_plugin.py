@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -104,18 +102,3 @@ def test_a_hooked_all_reduce_compiles_whole(start):
     job = start(job, 2, park=True, run=["--stall-after=1000"])
     assert [[op.name for op in process.operations] for process in job.histories()] == [["all_reduce"]] * 2
     assert "hangdoctor:" not in job.stderr
-
-
-def test_a_worker_with_only_the_forwarded_variables_joins_the_job(start):
-    def job():
-        from tensorrt_llm.llmapi.mpi_session import MpiPoolSession
-
-        os.environ["HANGDOCTOR_RANK_CLAIM"] = "not the worker's"
-        others = {name: value for name, value in os.environ.items() if "HANGDOCTOR" not in name}
-        forwarded = MpiPoolSession(1).forwarded
-        assert "TLLM_HANGDOCTOR_RANK_CLAIM" not in forwarded
-        worker = "import hangdoctor, time; hangdoctor.progress(1, pending=7); time.sleep(150)"
-        subprocess.run([sys.executable, "-c", worker], env={**others, **forwarded})
-
-    (finding,) = start(job, launcher=None).diagnosis().findings
-    assert (finding.kind, finding.figures["pending"]) == ("stall", 7)

@@ -34,10 +34,6 @@ _installed = False
 
 def boot() -> None:
     """With HANGDOCTOR=1 every Python comes here, so one that is no part of a job stays light."""
-    # TensorRT-LLM hands its workers only variables with its own prefix.
-    for name, value in list(os.environ.items()):
-        if name.startswith("TLLM_HANGDOCTOR"):
-            os.environ.setdefault(name.removeprefix("TLLM_"), value)
     _install()
     if claimed := identity.claim_launcher_rank():
         _become_launched_rank(claimed)

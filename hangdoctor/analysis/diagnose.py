@@ -96,11 +96,11 @@ def _by_the_count(
     if first.is_stalled and stall.gauge_is_stale(job, first):
         stale = f"{words.capital(first.name)} show work pending, but every process waits for work: the gauge is stale."
         return Diagnosis(state="idle", remarks=[*remarks, stale])
+    if job.snapshot.watched_s and graph.stopped:
+        return Diagnosis(state="unknown", remarks=[*remarks, *_glimpsed(graph, judged)])
     if served and served.answered_ns < served.observed_ns:
         silent_s = (served.observed_ns - served.answered_ns) / 1e9
         return Diagnosis(state="unknown", remarks=[*remarks, f"The endpoint has not answered for {silent_s:.0f} s."])
-    if job.snapshot.watched_s and graph.stopped:
-        return Diagnosis(state="unknown", remarks=[*remarks, *_glimpsed(graph, judged)])
     if job.snapshot.watched_s and first.stalled_s >= job.snapshot.watched_s:
         doubt = (
             f"Work is pending and none got done for {first.stalled_s:.0f} s, of the {first.patience_s:.0f} s allowed."
@@ -141,7 +141,7 @@ def _calm(graph: WaitGraph) -> Diagnosis:
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     diagnosis = _judge(Job(snapshot))
-    if unknown := [str(process.pid) for process in snapshot.ranks if process.rank is None]:
+    if unknown := [str(process.pid) for process in snapshot.ranks if process.rank is None and len(snapshot.ranks) > 1]:
         diagnosis.remarks.append(f"Nothing tells the rank of pid {', '.join(unknown)}.")
     return diagnosis
 

@@ -157,7 +157,7 @@ def _merge_repeats(sentences: list[str]) -> list[str]:
 def _admit_thin_evidence(graph: WaitGraph, draft: Draft, waits: list[Wait], waited_s: float) -> None:
     is_brief = graph.job.snapshot.watched_s and waited_s < SHORTEST_DEFAULT_STALL_S
     doubts = []
-    if is_brief and (waits or "pending" in draft.figures) and draft.kind not in ("mismatch", "exited", "frozen"):
+    if is_brief and waits and draft.kind not in ("mismatch", "exited", "frozen"):
         doubts.append(f"The wait is known to have lasted only {waited_s:.0f} s; `--watch 30` rules out a short delay.")
     if any(wait.group and wait.group.is_uncounted for wait in waits) and draft.kind != "frozen":
         doubts.append("No Flight Recorder could be read, so this rests on stacks and process states.")

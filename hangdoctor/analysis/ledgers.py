@@ -53,7 +53,11 @@ def _of_member(job: Job, member: Rank, progress: Progress, anyone_ns: int, is_ex
     advanced_ns = anyone_ns if process.front_end or not progress.advanced_ns else progress.advanced_ns
     since_ns = max(advanced_ns, progress.pending_since_ns, job.snapshot.patience.progress_from_ns)
     is_leaving = process.leaving_ns and not member.uncaught
-    is_idle = any(phase.idle for phase in process.phases)
+    # A front end's requests also wait on purpose while a scheduler behind it is paused.
+    counting = (
+        m.process for m in job.members.values() if m.process.progress and m.process.progress.pending is not None
+    )
+    is_idle = any(phase.idle for other in (counting if process.front_end else [process]) for phase in other.phases)
     owes = progress.pending and not (is_excused or is_idle or is_leaving or process.stopping_ns)
     stalled_s = job.age_s(member, since_ns) if owes else 0.0
     return Ledger(member.name, member, progress, process.history, job.progress_s, stalled_s)

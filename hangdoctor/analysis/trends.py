@@ -10,7 +10,7 @@ from hangdoctor.model.progress import Counters
 
 _BLOCKS = 4
 _FEWEST_POINTS = 12
-_RISE_EACH_BLOCK = 1.15
+_RISE_EACH_BLOCK = 1.1
 _LEVELS_A_BLOCK = 5
 
 
@@ -81,6 +81,8 @@ def growths(history: Sequence[Counters], points: Sequence[Point], shortest_s: fl
     while count >= _FEWEST_POINTS and (points[-1][0] - points[-count][0]) / 1e9 >= shortest_s:
         values = [value for _, value in points[-count:]]
         levels = [median(values[count * at // _BLOCKS : count * (at + 1) // _BLOCKS]) for at in range(_BLOCKS)]
-        if levels[0] > 0 and all(later >= _RISE_EACH_BLOCK * earlier for earlier, later in pairwise(levels)):
-            yield Growth(levels[0], levels[-1], Span(history, points[-count][0], points[-1][0]))
+        rises = all(later >= _RISE_EACH_BLOCK * earlier for earlier, later in pairwise(levels))
+        edge = max(3, count // 16)
+        if rises and levels[-1] >= 2 * levels[0] and (first := median(values[:edge])) > 0:
+            yield Growth(first, median(values[-edge:]), Span(history, points[-count][0], points[-1][0]))
         count = count * 2 // 3

@@ -98,7 +98,9 @@ def _read(pid: int, has_python: bool, seconds: float) -> NativeStacks:
                 return stacks
         except Unavailable as error:
             failures.append(error)
-    raise failures[0] if failures else Unavailable("neither eu-stack nor gdb could read them; install elfutils")
+    raise Unavailable(
+        "; ".join(dict.fromkeys(map(str, failures))) or "neither eu-stack nor gdb could read them; install elfutils"
+    )
 
 
 def add_native_stacks(process: Process, has_python: bool, seconds: float) -> None:

@@ -48,7 +48,7 @@ class ServerWatch:
         self._open: Incident | None = None
         self._stopped_since: dict[int, float] = {}
         self._next_look_s = self._slow_until_s = 0.0
-        self._is_silent = False
+        self._is_silent = self._has_remarked = False
 
     @property
     def _stall_after_s(self) -> float:
@@ -85,6 +85,7 @@ class ServerWatch:
             silent = f"has not answered for {silent_s:.0f} s ({self._endpoint.failure})"
             yield Remark(f"the metrics endpoint {silent if self._is_silent else 'answers again'}")
         is_frozen = self._has_stopped_process(now_s)
+        self._has_remarked &= progress.advanced_ns < served.observed_ns
         if self._open:
             has_moved = progress.advanced_ns > self._open.seen_ns or not (progress.pending or silent_s)
             if has_moved and not self._stopped_since:
@@ -100,6 +101,10 @@ class ServerWatch:
             incident = self._look(self._stall_after_s if is_hung else shortest_s)
             if incident is None or not incident.diagnosis.is_fault:
                 self._next_look_s = time.monotonic() + window_s(shortest_s)
+                remarks = " ".join(incident.diagnosis.remarks) if incident else ""
+                if remarks and not self._has_remarked:
+                    self._has_remarked = True
+                    yield Remark(f"no fault found. {remarks}")
                 return
             self._open, is_known = None if incident.diagnosis.state == "slow" else incident, True
             yield incident

@@ -30,4 +30,4 @@ def command(folder: str, lock: int) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in ("HANGDOCTOR", "TLLM_HANGDOCTOR")}
+    return {name: value for name, value in os.environ.items() if name != "HANGDOCTOR"}

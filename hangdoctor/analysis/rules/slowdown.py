@@ -16,7 +16,7 @@ from hangdoctor.model.progress import Counters
 
 _SHORTEST_WINDOW_S = 10.0
 _SMALLEST_RISE = 8  # requests
-_RAMP = 1.3  # more work done than this shows a server that is still filling up, not one that is full
+_RAMP = 1.3
 _GROWTH, _STEEP_GROWTH = 3, 10
 _HELD_SHARE = 0.8
 _BURST = 8
@@ -87,7 +87,9 @@ def _backlog_grows(span: Span) -> bool:
     levels, rise = [part.usual_pending for part in parts], span.change("pending")
     if rise < _SMALLEST_RISE or not all(later - earlier >= rise / 12 for earlier, later in pairwise(levels)):
         return False
-    if not parts[-1].change("done") or parts[-1].change("done") > _RAMP * parts[1].change("done") + 1:
+    # A server that is still filling up gets more done with each request that it takes in.
+    ramp = min(_RAMP, 1 + (levels[-1] / max(1, levels[1]) - 1) / 2)
+    if not 0 < parts[-1].change("done") <= ramp * parts[1].change("done") + 1:
         return False
     if span.at(span.end_ns).finished is None:
         return levels[-1] >= 2 * levels[0]
