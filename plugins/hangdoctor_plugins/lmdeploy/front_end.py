@@ -1,0 +1,90 @@
+"""Requests as their callers see them, from the wait for a free handle until it is given back."""
+
+import asyncio
+import contextvars
+import itertools
+from typing import Any
+
+from hangdoctor.plugin import Requests
+from hangdoctor_plugins.lmdeploy.description import ENGINE, Around, hook
+
+_POOL = "lmdeploy.serve.managers.session_manager:RequestHandlePool"
+_CHECK_S = 0.5
+
+_requests = Requests()
+_keys = itertools.count(1)
+_current = contextvars.ContextVar("hangdoctor_lmdeploy_request", default=0)
+_holders: dict[int, int] = {}
+"""The request that has each handle, by the handle's id."""
+_is_counted = False
+_waits_begun = _waits_open = 0
+
+
+@hook(f"{ENGINE}.engine:Engine.create_instance", counts_work=True)
+@hook(f"{ENGINE}.mp_engine.zmq_engine:ZMQMPEngine.__init__", counts_work=True)
+def _backend_is_known() -> None:
+    """TurboMind uses the same pool, but nothing would tell of its progress through a long prompt."""
+    global _is_counted
+    _is_counted = True
+
+
+@hook(f"{ENGINE}.request:RequestSender.async_recv", counts_work=True)
+@hook(f"{ENGINE}.mp_engine.zmq_rpc:AsyncRPCClient._async_call_impl", counts_work=True)
+def _wait_for_engine() -> Around:
+    global _waits_begun, _waits_open
+    _waits_begun += 1
+    _waits_open += 1
+    try:
+        yield
+    finally:
+        _waits_open -= 1
+
+
+def _follow(handle: int, key: int, quiet_at: int | None) -> None:
+    """A client that stops reading keeps its handle. While nobody waits for the engine, that one is owed nothing."""
+    if _holders.get(handle) != key:
+        return
+    now = None if _waits_open else _waits_begun
+    if now is not None and now == quiet_at:
+        _requests.finished(_holders.pop(handle, 0))
+    else:
+        # With the caller's context, the timer would keep a request's variables alive.
+        asyncio.get_running_loop().call_later(_CHECK_S, _follow, handle, key, now, context=contextvars.Context())
+
+
+@hook(f"{_POOL}.get", counts_work=True)
+def _request_arrives() -> Around:
+    if not _is_counted:
+        return
+    key, handle = next(_keys), None
+    _requests.arrived(key)
+    _current.set(key)
+    try:
+        handle = yield
+    finally:
+        if handle is None:  # cancelled in the queue
+            _requests.finished(key)
+    _holders[id(handle)] = key
+    _follow(id(handle), key, None)
+
+
+@hook(
+    "lmdeploy.tokenizer:Tokenizer.detokenize_incrementally",
+    counts_work=True,
+    reads=["lmdeploy.tokenizer:DetokenizeState.ids_offset"],
+)
+def _tokens_go_out(all_input_ids: list[int], state: Any) -> None:
+    """The last plain call before the generator yields them."""
+    if (key := _current.get()) and state is not None:
+        _requests.produced(key, len(all_input_ids) - state.ids_offset)
+
+
+@hook(f"{_POOL}.put", counts_work=True)
+def _request_finishes(handle: object) -> None:
+    _requests.finished(_holders.pop(id(handle), 0))
+
+
+@hook(f"{_POOL}.clear", counts_work=True, reads=[f"{_POOL}.handles"])
+def _pool_closes(self: Any) -> None:
+    for handle in self.handles:
+        _request_finishes(handle)
