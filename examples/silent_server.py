@@ -26,7 +26,7 @@ def work(rank: int) -> None:
         serve_metrics()
     for step in range(1_000_000):
         time.sleep(0.02)
-        if (step, rank) != (LOST_SIGNAL_AT, 0):
+        if step != LOST_SIGNAL_AT:
             libc.sem_post(signals[1 - rank])
         libc.sem_wait(signals[rank])
         Statistics.iterations, Statistics.active, Statistics.waiting = step, 8, 24

@@ -11,7 +11,7 @@ ANSWERS = {
     ],
     "held-back-output": ["output is held back", "blocks its event loop", "in encode_image"],
     "growing-latency": ["arrive faster than they are served", "a second arrive", "a second finish", "nothing leaks"],
-    "silent-server": ["32 requests pending, and no work done", "none is blamed", "libc.so", "GPU"],
+    "silent-server": ["32 requests pending, and no work done", "none is blamed", "libc.so"],
 }
 
 

@@ -91,8 +91,6 @@ def test_early_follower_that_leaves_the_step_before_a_collective(serve):
     assert finding.headline.startswith("rank 1 never called all_reduce") and "Rank 1 left the step" in words(finding)
     assert marked_line(MODEL_AGENT.read_text(), "follower's barrier") in lines(finding)
     assert f"job.py:{job.line('skipped')} in skipping_model" in [row.where for row in finding.standings]
-    if finding.kind == "undecided":
-        pytest.xfail("the analysis takes a parked wait at a multiprocessing barrier for one that is not on record")
     job.finding("absent", [1])
 
 

@@ -68,11 +68,13 @@ def test_hooks_see_arguments_and_results_and_change_nothing(start, install):
 
     def job():
         import asyncio
+        import inspect
         import traceback
 
         assert "toy_plugin" not in sys.modules
         import toy
 
+        assert inspect.isfunction(toy.Engine.step)  # or Ray would leave it out of an actor
         engine = toy.Engine()
         results = [engine.step(5), engine.step(scale=3, batch=2), engine.mix(1), asyncio.run(engine.later(7))]
         try:

@@ -269,6 +269,18 @@ def test_thread_that_was_not_needed_and_queue_that_has_a_feeder(start):
     start(job, 2).assert_healthy()
 
 
+def test_a_second_engine_in_the_process_is_watched_like_the_first(start):
+    def job():
+        hangdoctor.progress(1, pending=0)
+        stopping()
+        hangdoctor.note(batch=3)
+        hangdoctor.note(graph="eager")
+        hangdoctor.progress(1, pending=3)
+        time.sleep(999)
+
+    assert "batch=3, graph=eager" in words(start(job, **ALONE).finding("stall", [0]))
+
+
 def test_ranks_noted_different_facts_before_they_hung(start):
     def job(rank):
         for step in range(9):

@@ -14,6 +14,7 @@ from hangdoctor.journal.options import seconds
 _MAX_OPEN_PHASES = 10
 _MAX_TEXT = 64
 _MAX_COUNT = 1 << 62
+_LONGEST_SHUTDOWN_NS = 120_000_000_000
 
 
 def _number(value: Any) -> int | float | None:
@@ -59,6 +60,7 @@ class Marks:
         self._open: dict[int, dict[str, object]] = {}
         self.foreign, self._loop_lag = foreign.Recorder(), LoopLag()
         self._has_reported, self._is_counting = False, True
+        self._stopping_ns = 0
 
     def _reports(self) -> bool:
         """From its first report on, a process is watched even if it has no rank."""
@@ -72,8 +74,10 @@ class Marks:
         _core.forget_pending()
 
     def stopping(self) -> None:
-        if session.current and "stopping_ns" not in session.current.facts:
-            session.current.describe(stopping_ns=time.time_ns())
+        """One shutdown says this several times, and its start is what counts."""
+        if session.current and time.time_ns() - self._stopping_ns > _LONGEST_SHUTDOWN_NS:
+            self._stopping_ns = time.time_ns()
+            session.current.describe(stopping_ns=self._stopping_ns)
 
     def identify(self, title: str, rank: int | None, world_size: int | None, front_end: bool) -> None:
         with guard.guarded():

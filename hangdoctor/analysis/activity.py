@@ -57,12 +57,17 @@ def stack_waits_for_input(job: Job, stack: Stack) -> bool:
     return inner[-1].function in _INPUT_FUNCTIONS.get(inner[-1].file.rpartition("/")[2], ())
 
 
+def is_parked(rank: Rank) -> bool:
+    """In a call that a plugin knows as the wait for the next command."""
+    return any(op.parks and op.state == "blocked" for op in rank.process.operations[-2:])
+
+
 def waits_for_input(job: Job, rank: Rank, group: SharedGroup | None = None) -> bool:
     if any(phase.idle for phase in rank.process.phases):
         return True
     if message := rank.awaited_message:
         return message.parks
-    if any(op.parks and op.state == "blocked" for op in rank.process.operations[-2:]):
+    if is_parked(rank):
         return True
     stack = rank.stack(rank.lanes_of(group)[0])
     return bool(stack and not rank.process.gil_held and stack_waits_for_input(job, stack))
@@ -97,6 +102,8 @@ def waits_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
 def may_wait_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
     if (message := rank.awaited_message) and not message.parks:
         return True
+    if is_parked(rank):
+        return False
     stack = rank.stack(rank.lanes_of(group)[0])
     inner, caller = split_at_standard_library(stack.frames if stack else ())
     if caller and not inner and "/torch/distributed/" in caller.file and "/checkpoint/" not in caller.file:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from hangdoctor.analysis.vocabulary import count
 from hangdoctor.model.diagnosis import Diagnosis, Finding
 from hangdoctor.model.ranges import name_ranks
-from hangdoctor.model.snapshot import Process, Snapshot
+from hangdoctor.model.snapshot import Process, Snapshot, last_facts
 
 _UNUSUAL = 2
 
@@ -42,13 +42,13 @@ def _traits(snapshot: Snapshot, finding: Finding) -> Iterator[tuple[str, str]]:
     for process in _suspects(snapshot, finding):
         yield "host", process.host
         yield from (("phase", phase.name) for phase in process.phases[-1:])
-        yield from ((f"noted {name}", str(fact)) for note in process.notes[-1:] for name, fact in note.facts.items())
+        yield from ((f"noted {name}", str(fact)) for name, fact in last_facts(process.notes).items())
 
 
 def _large_inputs(process: Process) -> Iterator[tuple[str, float, float]]:
     """Each noted size of the stuck step that is well above the usual, with both."""
-    for name, fact in process.notes[-1].facts.items() if process.notes and process.notes[-1].facts else ():
-        earlier = [value for note in process.notes[:-1] if isinstance(value := note.facts.get(name), int | float)]
+    for name, fact in last_facts(process.notes).items():
+        earlier = [value for note in process.notes if isinstance(value := note.facts.get(name), int | float)][:-1]
         is_counter = earlier == sorted(set(earlier))
         if isinstance(fact, int | float) and not is_counter and fact >= _UNUSUAL * median(earlier) > 0:
             yield name, fact, median(earlier)

@@ -12,6 +12,7 @@ from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Note
 
 _AGREED_STEPS = 2
+_AGREED_TO_BLAME = 4
 _KINDS = ("mismatch", "absent", "deadlock", "transport", "stall", "undecided")
 
 
@@ -20,6 +21,7 @@ class Decision(NamedTuple):
     fact: str
     notes: dict[int, Note]
     sides: list[list[int]]
+    agreed_steps: int
 
 
 def _by_step(rank: Rank) -> dict[Hashable, Note]:
@@ -41,7 +43,7 @@ def _first_difference(ranks: list[Rank]) -> Iterator[Decision]:
         for fact in first.facts:
             sides = signatures.sides_by({number: repr(note.facts[fact]) for number, note in notes.items()})
             if len(sides) > 1 and agreed.get(fact, 0) >= _AGREED_STEPS:
-                yield Decision(first.facts.get("step", first.serial), fact, notes, sides)
+                yield Decision(first.facts.get("step", first.serial), fact, notes, sides, agreed[fact])
             # A fact that has differed is each rank's own, as a loss is.
             agreed[fact] = agreed.get(fact, 0) + 1 if len(sides) == 1 else -(1 << 30)
 
@@ -72,7 +74,16 @@ def add_to(draft: Draft, job: Job) -> None:
         note = decision.notes.get(number)
         if note and (frame := user_frame(job.ranks[number].process.sites.get(note.site, ()))):
             draft.places.append((number, frame))
-    if not draft.culprits and len(ranks) == len(numbers) and (odd := signatures.minority(decision.sides)):
+    # Replicas have batches of their own, which may have been equal by chance.
+    must_agree = decision.agreed_steps >= _AGREED_TO_BLAME and (
+        group or "step" in decision.notes[ranks[0].number].facts
+    )
+    if (
+        not draft.culprits
+        and must_agree
+        and len(ranks) == len(numbers)
+        and (odd := signatures.minority(decision.sides))
+    ):
         draft.culprits, draft.confidence = odd, "likely"
         draft.evidence = [line for line in draft.evidence if "is blamed" not in line]
         draft.evidence.append(words.sentence(f"{words.do(odd, 'is', 'are')} outvoted on that"))

@@ -14,7 +14,7 @@ from hangdoctor.model.code import Frame
 from hangdoctor.model.diagnosis import Confidence, Finding, Kind, Location, OperationSummary, Standing
 from hangdoctor.model.layers import user_frame
 from hangdoctor.model.operations import Operation, SetupCall
-from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
+from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S, last_facts
 
 Calls = Mapping[int, Operation | SetupCall]
 _MAX_SENTENCES = 10
@@ -141,7 +141,7 @@ def _step_facts(graph: WaitGraph, draft: Draft) -> Iterator[str]:
     if phases := {member.number: phase.name for member in members for phase in member.process.phases[-1:]}:
         yield f"Phase of {words.name_members(job, phases)}: {', '.join(sorted(set(phases.values())))}."
     if noting := next((member for member in members if member.process.notes), None):
-        yield f"Last noted by {noting.name}: {words.facts(noting.process.notes[-1].facts)}."
+        yield f"Last noted by {noting.name}: {words.facts(last_facts(noting.process.notes))}."
     if "pending" not in draft.figures and (pending := pending_work(job)):
         draft.figures["pending"] = pending
         yield f"{words.count(pending, 'request')} pending."

@@ -58,7 +58,8 @@ def _of_member(job: Job, member: Rank, progress: Progress, anyone_ns: int, is_ex
         m.process for m in job.members.values() if m.process.progress and m.process.progress.pending is not None
     )
     is_idle = any(phase.idle for other in (counting if process.front_end else [process]) for phase in other.phases)
-    owes = progress.pending and not (is_excused or is_idle or is_leaving or process.stopping_ns)
+    is_stopping = process.stopping_ns > progress.pending_since_ns  # work that came later is the next engine's
+    owes = progress.pending and not (is_excused or is_idle or is_leaving or is_stopping)
     stalled_s = job.age_s(member, since_ns) if owes else 0.0
     return Ledger(member.name, member, progress, process.history, job.progress_s, stalled_s)
 
@@ -72,7 +73,7 @@ def ledgers(job: Job) -> list[Ledger]:
         progress = served.progress
         since_ns = max(progress.advanced_ns, progress.pending_since_ns)
         stalled_s = (served.observed_ns - since_ns) / 1e9 if progress.pending and not is_excused else 0.0
-        name = f"{served.engine}'s metrics"
+        name = f"the metrics of {served.engine}"
         found.append(Ledger(name, None, progress, served.history, job.progress_s + served.lag_s, stalled_s))
     return sorted(found, key=lambda ledger: (not ledger.is_stalled, ledger.is_front_end, -ledger.stalled_s))
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import socket
@@ -20,6 +21,7 @@ from hangdoctor.cli.common import Failure, out_option, require_linux, show
 _PACKAGE = Path(__file__).parent.parent
 _STALL_AFTER_S = 3
 _LIMIT_S = 180
+_NOT_FOR_A_DEMO = re.compile("HANGDOCTOR(_LISTEN|_ON_HANG.*)?")
 _HANGDOCTOR = (sys.executable, "-m", "hangdoctor")
 _TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3")
 
@@ -45,12 +47,11 @@ _DEMOS = {
 def _started(
     command: list[str], folder: Path, errors: IO[bytes], quiet: bool = False
 ) -> Iterator["subprocess.Popen[bytes]"]:
+    import psutil
+
     from hangdoctor.coordinator.actions import end_processes
 
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HANGDOCTOR_ON_HANG")}
-    environment = {
-        name: value for name, value in environment.items() if name not in ("HANGDOCTOR", "HANGDOCTOR_LISTEN")
-    }
+    environment = {name: value for name, value in os.environ.items() if not _NOT_FOR_A_DEMO.fullmatch(name)}
     process = subprocess.Popen(
         command,
         cwd=folder,
@@ -63,7 +64,10 @@ def _started(
         yield process
     finally:
         if process.poll() is None and "run" in command:
+            job = psutil.Process(process.pid).children(recursive=True)
             process.terminate()  # `run` passes it on, and clears the journals away
+            process.wait()
+            end_processes(orphan.pid for orphan in job if orphan.is_running())
         elif process.poll() is None:
             end_processes([process.pid])
         process.wait()
@@ -100,7 +104,7 @@ def _make_bundle(script: Path, demo: _Demo, out: str) -> Path:
         shutil.copytree(script.parent, folder, dirs_exist_ok=True)
         with (log := Path(folder, "stderr")).open("wb") as errors:
             _run_job(Path(folder, script.name), demo, Path(folder, "out"), errors)
-        written = next(Path(folder, "out").glob("*.zip"), None)
+        written = min(Path(folder, "out").glob("*.zip"), key=os.path.getmtime, default=None)
         if written is None:
             last = log.read_text(errors="replace").strip().splitlines()[-1:]
             raise Failure(f"the demo job ended with no verdict; its last words: {''.join(last)}")

@@ -16,6 +16,8 @@ _TORCH = re.compile(
 _OURS = re.compile(r"/hangdoctor/(agent|plugin)/|/hangdoctor_plugins/")
 _PYTHON = re.compile(rf"^<frozen |/lib(?:64)?/python3\.\d+t?/|{_OURS.pattern}|^\?$")
 _ENTRY_SCRIPT = re.compile(r"/bin/[^/.]+$|^<string>$")
+_NATIVE_GLUE = re.compile(r" in (libffi|_ctypes|libpython|python3)")
+_ADDRESS = re.compile(r"^(0x[0-9a-f]+|\?+)")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,3 +39,9 @@ def user_frame(frames: Frames) -> Frame | None:
     own = [frame for frame in frames if is_own_code(frame)]
     users = (frame for frame in own if layer_of(frame.file) == "user" and not _ENTRY_SCRIPT.search(frame.file))
     return next(users, own[0] if own else None)
+
+
+def telling_native_frames(frames: tuple[str, ...]) -> list[str]:
+    """The two innermost and the outermost, less the interpreter's own. Addresses go, as they differ by rank."""
+    named = list(dict.fromkeys(_ADDRESS.sub("unnamed code", f) for f in frames if not _NATIVE_GLUE.search(f)))
+    return named if len(named) <= 3 else [named[0], named[1], named[-1]]

@@ -39,6 +39,16 @@ class Note(Struct):
     """Its place among all the notes of its process, from 1."""
 
 
+def last_facts(notes: list[Note]) -> dict[str, str | int | float | bool | None]:
+    """Those of the last step, which may have taken several notes."""
+    facts: dict[str, str | int | float | bool | None] = {}
+    for note in reversed(notes[-2:]):
+        if not facts.keys().isdisjoint(note.facts):
+            break
+        facts = note.facts | facts
+    return facts
+
+
 class Process(Struct, omit_defaults=True):
     pid: int
     observed_ns: int

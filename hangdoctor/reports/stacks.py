@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from hangdoctor.model.code import Frames
-from hangdoctor.model.layers import is_own_code
+from hangdoctor.model.layers import is_own_code, telling_native_frames
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Process, Snapshot
 
@@ -38,10 +38,16 @@ def _owner(process: Process, snapshot: Snapshot) -> str:
 
 def _threads(process: Process, guilty: bool, full: bool) -> Iterator[tuple[str, Frames, tuple[str, ...]]]:
     """Each with its name, its Python frames and its native ones."""
+    at_work = {op.thread for op in process.operations if op.state == "blocked" and not op.parks}
+    at_work |= {phase.thread for phase in process.phases if not phase.idle}
+    at_work &= {stack.thread for stack in process.stacks}
     for stack in process.stacks:
-        if full or stack.is_main or (guilty and any(map(is_own_code, stack.frames))):
+        is_chief = stack.thread in at_work or (stack.is_main and (guilty or not at_work))
+        if full or is_chief or (guilty and any(map(is_own_code, stack.frames))):
             thread = process.thread_of(stack)
-            native = thread.native_frames if thread and full else ()
+            native = thread.native_frames if thread else ()
+            if not full:  # the evidence quotes a culprit's
+                native = () if guilty else tuple(telling_native_frames(native))
             name = "" if stack.is_main else stack.name or str(stack.tid or stack.thread)
             yield name, stack.frames if full else _brief(stack.frames), native
     for task in process.tasks if full else ():
@@ -56,7 +62,7 @@ def _threads(process: Process, guilty: bool, full: bool) -> Iterator[tuple[str, 
 
 
 def merge_stacks(snapshot: Snapshot, culprits: Collection[int], full: bool) -> list[MergedStack]:
-    """Culprits, given by pid, come first. In brief, only main threads and a culprit's threads in its own code."""
+    """Culprits, given by pid, come first. In brief, only the threads at work and a culprit's in its own code."""
     shared: dict[tuple[bool, str, Frames, tuple[str, ...]], list[int]] = {}
     others = []
     for process in snapshot.processes:

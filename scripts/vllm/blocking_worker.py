@@ -5,19 +5,17 @@ import time
 from pathlib import Path
 
 import torch.distributed as dist
-from vllm.model_executor.models.llama import LlamaMLP
-
-_forward = LlamaMLP.forward
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 
-def _forward_unless_blocked(self: LlamaMLP, hidden: object) -> object:
-    flag = Path(os.environ["BLOCK_FOLDER"], f"block-{dist.get_rank()}")
-    while flag.exists():
-        time.sleep(0.5)
-    return _forward(self, hidden)
+def _block_if_asked(module: object, inputs: object) -> None:
+    if type(module).__name__.endswith("MLP"):
+        flag = Path(os.environ["BLOCK_FOLDER"], f"block-{dist.get_rank()}")
+        while flag.exists():
+            time.sleep(0.5)
 
 
-LlamaMLP.forward = _forward_unless_blocked
+register_module_forward_pre_hook(_block_if_asked)
 
 
 class Extension:

@@ -41,6 +41,13 @@ static PyObject *wrapper_reduce(struct wrapper *self, PyObject *unused) {
     return PyObject_GetAttrString(self->original, "__qualname__");
 }
 
+/* Ray makes an actor's methods of what inspect.isfunction() accepts, so a plugin's hook must pass for its target. */
+static PyObject *wrapper_class(struct wrapper *self, void *unused) {
+    (void)unused;
+    bool passes = self->before && self->flags && PyFunction_Check(self->original);
+    return Py_NewRef((PyObject *)Py_TYPE(passes ? self->original : (PyObject *)self));
+}
+
 PyTypeObject wrapper_type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "hangdoctor.Wrapper",
@@ -57,7 +64,8 @@ PyTypeObject wrapper_type = {
     .tp_getattro = (getattrofunc)wrapper_getattr,
     .tp_repr = (reprfunc)wrapper_repr,
     .tp_methods = (PyMethodDef[]){{"__reduce__", (PyCFunction)wrapper_reduce, METH_NOARGS, NULL}, {0}},
-    .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL}, {0}},
+    .tp_getset = (PyGetSetDef[]){{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
+                                 {"__class__", (getter)wrapper_class, NULL, NULL, NULL}, {0}},
 };
 
 struct wrapper *new_wrapper(PyObject *original, PyObject *owner, vectorcallfunc call) {

@@ -6,12 +6,10 @@ from hangdoctor.analysis import activity
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations.subject import Explanation, Subject
 from hangdoctor.model.code import Stack
-from hangdoctor.model.layers import user_frame
+from hangdoctor.model.layers import telling_native_frames, user_frame
 
 _WORKING_SHARE = 0.1
 _COLLECTOR = re.compile(r"^_?(gc_collect|PyGC_Collect|collect_with_callback|collect_generations)")
-_GLUE = re.compile(r" in (libffi|_ctypes|libpython|python3)")
-_ADDRESS = re.compile(r"^(0x[0-9a-f]+|\?+)")
 _COMPILER_PROGRAMS = re.compile(r"(?:^|/)(cc1(plus)?|[gc]\+\+|g?cc|clang\S*|nvcc|ptxas|cicc|ninja)$")
 
 
@@ -107,11 +105,9 @@ def _advancing(subject: Subject) -> Explanation | None:
 
 
 def _native_call(subject: Subject) -> Explanation | None:
-    frames = [frame for frame in _native_frames(subject, subject.stack) if not _GLUE.search(frame)]
-    if not frames or _keeps_gil(subject) or activity.waits_for_input(subject.job, subject.rank):
+    shown = telling_native_frames(_native_frames(subject, subject.stack))
+    if not shown or _keeps_gil(subject) or activity.waits_for_input(subject.job, subject.rank):
         return None
-    named = list(dict.fromkeys(_ADDRESS.sub("unnamed code", frame) for frame in frames))
-    shown = named if len(named) <= 3 else [named[0], named[1], named[-1]]
     kernel = (
         f", asleep in the kernel's {thread.kernel_function}"
         if (thread := subject.thread) and thread.kernel_function
@@ -121,7 +117,7 @@ def _native_call(subject: Subject) -> Explanation | None:
 
 
 def _left_the_step(subject: Subject) -> Explanation | None:
-    operations = subject.process.operations
+    operations = [op for op in subject.process.operations if not (op.parks and op.state == "blocked")]
     if subject.rank.has_ended or not operations or not activity.waits_for_input(subject.job, subject.rank):
         return None
     return Explanation(

@@ -82,6 +82,17 @@ def _held_back(ledger: Ledger, shortest_s: float) -> Finding | None:
     return _finding("held-back output", "likely", headline, evidence, **figures)
 
 
+def _left_behind(span: Span, latency_s: float) -> float:
+    """Served in turn, the backlog is just what arrived within one latency."""
+    in_turn, now = span.last(max(1.0, 3 * latency_s)).arrivals, span.at(span.end_ns).pending or 0
+    return now - in_turn if in_turn * 2 + 3 < now else 0
+
+
+def _stays_behind(span: Span) -> bool:
+    latency_s = _mean_latency_s(span.parts(2)[1])
+    return bool(latency_s and _left_behind(span, latency_s))
+
+
 def _backlog_grows(span: Span) -> bool:
     parts = span.parts()
     levels, rise = [part.usual_pending for part in parts], span.change("pending")
@@ -89,7 +100,8 @@ def _backlog_grows(span: Span) -> bool:
         return False
     # A server that is still filling up gets more done with each request that it takes in.
     ramp = min(_RAMP, 1 + (levels[-1] / max(1, levels[1]) - 1) / 2)
-    if not 0 < parts[-1].change("done") <= ramp * parts[1].change("done") + 1:
+    is_filling = parts[-1].change("done") > ramp * parts[1].change("done") + 1
+    if not parts[-1].change("done") or (is_filling and not _stays_behind(span)):
         return False
     if span.at(span.end_ns).finished is None:
         return levels[-1] >= 2 * levels[0]
@@ -115,12 +127,8 @@ def _backlog(ledger: Ledger, shortest_s: float) -> Finding | None:
     arriving, leaving = span.arrivals / span.seconds, span.rate("finished")
     figures |= {"arrivals_per_s": arriving, "finished_per_s": leaving, "latency_s": latency_s}
     rates = f"{figure(arriving)} a second arrive, and {figure(leaving)} a second finish"
-    # Served in turn, the backlog is just what arrived within one latency.
-    if (in_turn := span.last(max(1.0, 3 * latency_s)).arrivals) * 2 + 3 < now:
-        evidence = [
-            grown,
-            f"Those that finish take {duration(latency_s)}, so at least {now - in_turn:.0f} are left behind.",
-        ]
+    if behind := _left_behind(span, latency_s):
+        evidence = [grown, f"Those that finish take {duration(latency_s)}, so at least {behind:.0f} are left behind."]
         if ledger.progress.oldest_ns:
             evidence.append(
                 f"The oldest has been open for {duration((span.end_ns - ledger.progress.oldest_ns) / 1e9)}."

@@ -94,7 +94,7 @@ def _with_pending_work(graph: WaitGraph, ledger: Ledger) -> Draft:
         draft.kind = "exited"
     draft.figures = {"pending": pending, "done": ledger.progress.done}
     draft.evidence.append(
-        f"By the count of {ledger.name}, {words.count(ledger.progress.done, 'unit')} of work got done before that."
+        f"According to {ledger.name}, {words.count(ledger.progress.done, 'unit')} of work got done before that."
     )
     if ledger.member and ledger.member.has_ended:
         draft.evidence += [found.evidence for found in explain_ranks(job, [ledger.member.number], None, exited=True)]
