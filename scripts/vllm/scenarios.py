@@ -164,12 +164,14 @@ def with_agent(model: str, layout: str, texts: list[str] | None, is_brief: bool)
             server.expect("frozen worker", ("frozen",), 1, server.worker(1).suspend)
             server.worker(1).resume()
             server.await_recovery(1)
-            for rank in (1, 0):
-                flag = server.folder / f"block-{rank}"
-                server.expect(f"worker {rank} blocked in a step", ("absent", "stall"), rank, flag.touch)
-                flag.unlink()
-                server.await_recovery(3 - rank)
+            server.expect("worker 1 blocked in a step", ("absent", "stall"), 1, (server.folder / "block-1").touch)
+            (server.folder / "block-1").unlink()
+            server.await_recovery(2)
             server.expect("killed worker", ("exited",), 1, server.worker(1).kill)
+    # A new server, since a wait that the job has come through raises the default threshold.
+    with serving(model, layout, watched=True) as server, server.under_load():
+        time.sleep(5)
+        server.expect("worker 0 blocked in a step", ("absent", "stall"), 0, (server.folder / "block-0").touch)
 
 
 def main(model: str, *chosen: str) -> int:
