@@ -6,8 +6,10 @@ from msgspec import Struct, field
 
 from hangdoctor.model.code import Frame, Frames, Hotspot, RaisedError, SourceLine, Stack, Task
 from hangdoctor.model.conditions import Pressure, Thread
+from hangdoctor.model.hardware import Hardware
 from hangdoctor.model.operations import Group, Link, Operation, SetupCall
 from hangdoctor.model.progress import Counters, Progress, Served
+from hangdoctor.model.ras import RasReport
 
 Role = Literal["rank", "engine", "launcher", "loader worker", "helper"]
 """An `engine` process has no rank, but reports on the job's work: a scheduler, a driver or an API server."""
@@ -98,6 +100,8 @@ class Process(Struct, omit_defaults=True):
     hotspots: list[Hotspot] = []
     threads: list[Thread] = []
     pressure: Pressure = field(default_factory=Pressure)
+    gpus: list[str] = []
+    """The UUIDs of those that it uses, as NVML writes them."""
     forked: bool = False
     command: list[str] = []
     environment: dict[str, str] = {}
@@ -161,6 +165,8 @@ class Snapshot(Struct, omit_defaults=True):
     host: dict[str, str] = {}
     gaps: list[Gap] = []
     served: Served | None = None
+    hardware: list[Hardware] = []
+    ras: RasReport | None = None
 
     @property
     def ranks(self) -> list[Process]:
