@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import activity, decisions
+from hangdoctor.analysis import activity, decisions, ras
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft, finish
 from hangdoctor.analysis.graph import WaitGraph
@@ -48,6 +48,7 @@ def _drafts(graph: WaitGraph) -> list[Draft]:
         drafts += found
         for draft in found:
             decisions.add_to(draft, graph.job)
+            ras.add_to(draft, graph.job)
             if draft.holds_up_job:
                 explained |= draft.involved | graph.behind(draft.involved)
     return sorted(drafts, key=lambda draft: draft.onset_ns)
