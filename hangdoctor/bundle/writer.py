@@ -1,11 +1,13 @@
 """Writes a bundle, which appears whole or not at all."""
 
+import contextlib
 import itertools
 import os
 import re
 import stat
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -54,20 +56,34 @@ def _publish(partial: Path, stem: str) -> Path:
     return path
 
 
-def write_bundle(folder: Path, snapshot: Snapshot, diagnosis: Diagnosis, summary: str, output: str = "") -> Path:
-    now = datetime.now()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+@contextlib.contextmanager
+def _partial(folder: Path, members: dict[str, bytes], now: datetime) -> Iterator[Path]:
+    """A whole bundle on disk, under a name that nobody looks for."""
     descriptor, name = tempfile.mkstemp(dir=folder, prefix=".hangdoctor-", suffix=".partial")
     try:
         with open(descriptor, "wb") as file:
             with zipfile.ZipFile(file, "w") as archive:
-                for member, content in _members(snapshot, diagnosis, summary, output, now).items():
+                for member, content in members.items():
                     info = zipfile.ZipInfo(member, now.timetuple()[:6])
                     info.external_attr = (stat.S_IFREG | 0o600) << 16
                     archive.writestr(info, content, zipfile.ZIP_DEFLATED)
             file.flush()
             os.fsync(descriptor)
-        stem = re.sub(r"[^\w.-]", "_", snapshot.name, flags=re.ASCII)[:60].lstrip(".-") or "job"
-        return _publish(Path(name), f"{stem}-{now:%Y%m%d-%H%M%S}")
+        yield Path(name)
     finally:
         Path(name).unlink(missing_ok=True)
+
+
+def write_bundle(folder: Path, snapshot: Snapshot, diagnosis: Diagnosis, summary: str, output: str = "") -> Path:
+    now = datetime.now()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    stem = re.sub(r"[^\w.-]", "_", snapshot.name, flags=re.ASCII)[:60].lstrip(".-") or "job"
+    with _partial(folder, _members(snapshot, diagnosis, summary, output, now), now) as partial:
+        return _publish(partial, f"{stem}-{now:%Y%m%d-%H%M%S}")
+
+
+def replace_bundle(path: Path, snapshot: Snapshot, diagnosis: Diagnosis, summary: str, output: str = "") -> None:
+    """A reader finds the old bundle or the new one, whole."""
+    now = datetime.now()
+    with _partial(path.parent, _members(snapshot, diagnosis, summary, output, now), now) as partial:
+        partial.replace(path)

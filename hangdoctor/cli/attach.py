@@ -12,12 +12,14 @@ from hangdoctor.cli.common import (
     FAULT_FOUND,
     Failure,
     json_option,
+    nccl_ras_option,
     no_pause_option,
     open_endpoint,
     out_option,
     require_linux,
     save_and_show,
     say,
+    wants_ras,
 )
 from hangdoctor.journal.options import seconds
 from hangdoctor.model.errors import InputError
@@ -88,8 +90,16 @@ def _take_with_metrics(attachment: "Attachment", url: str, watch_s: float, keep_
 @click.option("--locals", "keep_locals", is_flag=True, help="Put local variables into the bundle. They may hold data.")
 @click.option("--metrics", metavar="URL", help="The engine's Prometheus endpoint, which tells a stall from idleness.")
 @no_pause_option
+@nccl_ras_option
 def attach(
-    pids: tuple[int, ...], out: str, as_json: bool, watch: float, keep_locals: bool, metrics: str | None, no_pause: bool
+    pids: tuple[int, ...],
+    out: str,
+    as_json: bool,
+    watch: float,
+    keep_locals: bool,
+    metrics: str | None,
+    no_pause: bool,
+    nccl_ras: bool,
 ) -> None:
     """Diagnose a running job from outside, with no restart and nothing injected.
 
@@ -97,6 +107,7 @@ def attach(
     Exits 0 for no fault, 3 for a fault and 1 for an error.
     """
     require_linux("attach")
+    nccl_ras = wants_ras(nccl_ras)
     try:
         watch = max(seconds("--watch", watch), _SHORTEST_WATCH_S)
     except ValueError as error:
@@ -119,5 +130,5 @@ def attach(
         attachment.take_snapshot(watch, keep_locals)
     incident = attachment.conclude(may_pause=not no_pause)
     _show_progress("")
-    bundle = save_and_show(incident, out, as_json)
+    bundle = save_and_show(incident, out, as_json, nccl_ras)
     sys.exit(FAULT_FOUND if incident.diagnosis.is_fault else 0 if bundle else 1)

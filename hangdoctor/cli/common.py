@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from hangdoctor.coordinator.settings import DEFAULT_OUT
+from hangdoctor.journal.options import checked
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.snapshot import Snapshot
@@ -34,6 +35,18 @@ no_pause_option = click.option(
 on_hang_exec_option = click.option(
     "--on-hang-exec", metavar="CMD", help="A shell command to run, with the bundle's path as its last argument."
 )
+nccl_ras_option = click.option(
+    "--nccl-ras",
+    is_flag=True,
+    help="Also ask NCCL's RAS service, once the bundle is safe. That has crashed jobs on some NCCL versions.",
+)
+
+
+def wants_ras(flag: bool) -> bool:
+    try:
+        return flag or bool(checked(nccl_ras=os.environ.get("HANGDOCTOR_NCCL_RAS") or False)["nccl_ras"])
+    except ValueError as error:
+        raise click.UsageError(f"HANGDOCTOR_NCCL_RAS: {error}") from None
 
 
 def say(message: str) -> None:
@@ -53,13 +66,18 @@ def open_endpoint(url: str) -> "Endpoint":
     return endpoint
 
 
-def save_and_show(incident: "Incident", out: str, as_json: bool) -> Path | None:
+def save_and_show(incident: "Incident", out: str, as_json: bool, nccl_ras: bool = False) -> Path | None:
     from hangdoctor.coordinator import actions
+    from hangdoctor.coordinator.ras_query import add_ras
     from hangdoctor.reports.terminal import render_summary
 
-    snapshot, diagnosis = incident
-    bundle = actions.save(incident, os.path.abspath(out), render_summary(diagnosis, snapshot), "", say)
-    show(diagnosis, snapshot, as_json, bundle)
+    def summarise(incident: "Incident") -> str:
+        return render_summary(incident.diagnosis, incident.snapshot)
+
+    bundle = actions.save(incident, os.path.abspath(out), summarise(incident), "", say)
+    if nccl_ras:
+        incident = add_ras(incident, bundle, summarise, "", say)
+    show(incident.diagnosis, incident.snapshot, as_json, bundle)
     if as_json and bundle:
         say(f"the bundle is {bundle}")
     return bundle

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from hangdoctor.cli.common import Failure, on_hang_exec_option, require_linux
+from hangdoctor.cli.common import Failure, nccl_ras_option, on_hang_exec_option, require_linux
 from hangdoctor.coordinator import settings
 from hangdoctor.journal.options import ON_HANG, checked
 
@@ -40,6 +40,7 @@ def _check_out(out: str) -> None:
     help="A named phase's own threshold. May be repeated.",
 )
 @click.option("--listen", metavar="[HOST:]PORT", help="Serve /healthz and /metrics there; with no host, on loopback.")
+@nccl_ras_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     stall_after: float | None,
@@ -48,6 +49,7 @@ def run(
     on_hang_exec: str | None,
     phase_budget: tuple[str, ...],
     listen: str | None,
+    nccl_ras: bool,
     command: tuple[str, ...],
 ) -> None:
     """Run a job, and report when it hangs or a rank dies.
@@ -61,7 +63,8 @@ def run(
     from hangdoctor.coordinator.supervisor import Supervisor, exit_as
 
     try:
-        options = checked(stall_after, out, on_hang, on_hang_exec, settings.parse_budgets(phase_budget), listen)
+        budgets = settings.parse_budgets(phase_budget)
+        options = checked(stall_after, out, on_hang, on_hang_exec, budgets, listen, nccl_ras or None)
         if complaints := settings.from_environment()[1]:
             raise ValueError(complaints[0])
         if out is not None:

@@ -25,6 +25,7 @@ from hangdoctor.model.errors import InputError
 @common.json_option
 @common.on_hang_exec_option
 @common.no_pause_option
+@common.nccl_ras_option
 @click.option("--once", is_flag=True, help="Stop after the first fault.")
 def watch(
     pids: tuple[int, ...],
@@ -34,6 +35,7 @@ def watch(
     as_json: bool,
     on_hang_exec: str | None,
     no_pause: bool,
+    nccl_ras: bool,
     once: bool,
 ) -> None:
     """Watch a running server through its metrics, and diagnose it when it stalls or slows down.
@@ -45,6 +47,7 @@ def watch(
     Exits 0 if it saw no fault, 3 if it saw one, and 1 for an error.
     """
     common.require_linux("watch")
+    nccl_ras = common.wants_ras(nccl_ras)
     try:
         checked(stall_after, on_hang_exec=on_hang_exec)
     except ValueError as error:
@@ -67,7 +70,8 @@ def watch(
                 common.say(event.text)
                 continue
             saw_fault = True
-            if (bundle := common.save_and_show(event, out, as_json)) and on_hang_exec:
+            bundle = common.save_and_show(event, out, as_json, nccl_ras and event.diagnosis.state == "hung")
+            if bundle and on_hang_exec:
                 hooks.append(actions.start_hook(on_hang_exec, bundle))
             if once:
                 break

@@ -15,7 +15,7 @@ from typing import Protocol
 
 import psutil
 
-from hangdoctor.bundle.writer import write_bundle
+from hangdoctor.bundle.writer import replace_bundle, write_bundle
 from hangdoctor.collectors.deadline import Unavailable, gather, wait_until
 from hangdoctor.coordinator.incident import Incident
 from hangdoctor.journal import places
@@ -75,6 +75,12 @@ def save(incident: Incident, out: str, summary: str, output: str, say: Callable[
             return written
         say(f"cannot write a bundle to {name} ({written}); choose another folder with --out")
     return None
+
+
+def save_again(incident: Incident, bundle: Path, summary: str, output: str, say: Callable[[str], None]) -> None:
+    failure = gather({0: lambda: replace_bundle(bundle, *incident, summary, output)}, _WRITE_S)[0]
+    if isinstance(failure, Unavailable):
+        say(f"cannot add to {bundle} ({failure}); it keeps the evidence from before")
 
 
 def start_hook(command: str, bundle: Path) -> "subprocess.Popen[bytes]":

@@ -17,6 +17,7 @@ from hangdoctor.collectors.output_tail import RELAYED, read_output
 from hangdoctor.coordinator import actions, missing_agent, run_link, settings
 from hangdoctor.coordinator.incident import Incident, Recovery
 from hangdoctor.coordinator.job_watch import JobWatch
+from hangdoctor.coordinator.ras_query import add_ras
 from hangdoctor.coordinator.registry import Registry
 from hangdoctor.journal import coordinator_process, places
 
@@ -99,11 +100,15 @@ class Coordinator:
         files = self._plan.output_files if self._plan else {}
         output = gather({0: lambda: read_output(self._folder, files)}, 1)[0]
         out, summary = os.path.join(self._directory, options.out), self._renderer.summary(incident)
-        bundle = actions.save(incident, out, summary, output if isinstance(output, str) else "", self._voice.say)
+        tail = output if isinstance(output, str) else ""
+        bundle = actions.save(incident, out, summary, tail, self._voice.say)
+        is_hung = incident.diagnosis.state == "hung" and not watch.is_over
+        if options.nccl_ras and is_hung:
+            incident = add_ras(incident, bundle, self._renderer.summary, tail, self._voice.say)
         self._voice.report(incident, bundle)
         if self._status:
             self._status.count(incident.diagnosis.findings[0].kind, incident.diagnosis.state)
-        ends_job = options.on_hang == "kill" and incident.diagnosis.state == "hung" and not watch.is_over
+        ends_job = options.on_hang == "kill" and is_hung
         self._tell_listeners(watch, incident, bundle, waits=ends_job)
         if bundle is None:
             self._keep_journals = True

@@ -18,6 +18,7 @@ class Settings(msgspec.Struct):
     on_hang_exec: str | None = None
     phase_budgets: dict[str, float] = {}
     listen: str | None = None
+    nccl_ras: bool = False
 
 
 def parse_budgets(pairs: Iterable[str]) -> dict[str, str]:

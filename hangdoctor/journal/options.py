@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 
 ON_HANG = ("report", "kill")
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 def seconds(name: str, value: object) -> float:
@@ -32,6 +33,7 @@ def checked(
     on_hang_exec: str | None = None,
     phase_budgets: Mapping[str, object] | None = None,
     listen: object = None,
+    nccl_ras: object = None,
 ) -> dict[str, object]:
     """Returns the options that were given, as plain data."""
     options: dict[str, object] = {}
@@ -54,4 +56,8 @@ def checked(
     if listen is not None:
         address(listen)
         options["listen"] = str(listen)
+    if nccl_ras is not None:
+        if (is_on := _SWITCH.get(str(nccl_ras).lower())) is None:
+            raise ValueError(f"nccl_ras must be 1 or 0, or True or False; got {nccl_ras!r}")
+        options["nccl_ras"] = is_on
     return options
