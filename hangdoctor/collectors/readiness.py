@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hangdoctor.collectors import permissions, pyspy
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.memory import Memory
+from hangdoctor.collectors.nvml import client
 from hangdoctor.collectors.recorder_layout import torch_version
 from hangdoctor.collectors.recorder_symbols import CPU_LIBRARY, recorders_of
 from hangdoctor.collectors.symbols import Mapping
@@ -98,13 +99,17 @@ def _recorder() -> str:
 
 
 def _nvml() -> str:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        return f"driver {pynvml.nvmlSystemGetDriverVersion()}, {pynvml.nvmlDeviceGetCount()} GPUs"
-    except pynvml.NVMLError as error:
-        raise Unavailable(f"{error}; on a GPU host, install the NVIDIA driver or give the container `--gpus`") from None
+    remedy = "on a GPU host, install the NVIDIA driver or give the container `--gpus`"
+    if not client.is_installed():
+        raise Unavailable(f"{client.NO_DRIVER}; {remedy}")
+    with contextlib.closing(client.Nvml()) as nvml:
+        report = nvml.read()
+    if report.problem:
+        raise Unavailable(f"{report.problem}; {'see what `nvidia-smi` says' if report.has_driver else remedy}")
+    found = f"driver {report.driver}, {len(report.gpus)} GPU{'' if len(report.gpus) == 1 else 's'}"
+    if failed := [f"{gpu.title} is {gpu.state}" for gpu in report.gpus if gpu.failure]:
+        raise Unavailable(f"{found}, but {' and '.join(failed)}; reset it or reboot the host")
+    return found
 
 
 def _space(folder: str, needed: int, remedy: str) -> str:

@@ -1,4 +1,4 @@
-"""What a verdict needs beyond the histories: the ranks' children, the kernel's view, native stacks and source."""
+"""What a verdict needs beyond the histories: children, the kernel's view, the hardware, native stacks and source."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,6 +9,7 @@ from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.holders import OpenFiles
 from hangdoctor.collectors.native_stacks import add_native_stacks
 from hangdoctor.collectors.sources import read_sources
+from hangdoctor.coordinator import hardware_watch
 from hangdoctor.model.code import Hotspot
 from hangdoctor.model.snapshot import Gap, Process, Snapshot
 
@@ -39,6 +40,7 @@ class ConditionWatch:
     """Spans the time from its making to finish()."""
 
     def __init__(self, processes: Iterable[Process]) -> None:
+        hardware_watch.this_host().prepare()
         pids = [process.pid for process in processes if not process.ending and process.role != "launcher"]
         self._before = gather({pid: partial(conditions.take_reading, pid) for pid in pids}, _PROC_S)
 
@@ -52,6 +54,7 @@ class ConditionWatch:
         for pid, result in gather(tasks, _PROC_S).items():
             if isinstance(result, Unavailable):
                 snapshot.gaps.append(Gap("the kernel's view", str(result), pid))
+        hardware_watch.this_host().add_to(snapshot)
 
 
 def try_native_stacks(snapshot: Snapshot, process: Process, has_python: bool, seconds: float) -> None:

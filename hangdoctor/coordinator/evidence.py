@@ -8,7 +8,7 @@ from hangdoctor.collectors import agent_stacks, profile, pyspy
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.host import read_host
 from hangdoctor.collectors.roles import cast
-from hangdoctor.coordinator import close_look
+from hangdoctor.coordinator import close_look, hardware_watch
 from hangdoctor.coordinator.tracked import TrackedProcess
 from hangdoctor.journal import counters
 from hangdoctor.model.code import Hotspot, Stack
@@ -31,6 +31,7 @@ class Evidence:
     def __init__(self, members: Members, patience: Patience, interrupted_ns: int) -> None:
         self._members, self._patience, self._interrupted_ns = members, patience, interrupted_ns
         self._answers: dict[TrackedProcess, bool | None] = {}
+        hardware_watch.this_host()  # from the first look on, since Xids are told only to those who listen
 
     def _snapshot(self, newest: int | None, everyone: bool = False) -> Snapshot:
         processes = []
@@ -83,6 +84,8 @@ class Evidence:
         if not all(rank.ending for rank in snapshot.watched):
             time.sleep(max(0, until - time.monotonic()))
             conditions.finish(snapshot)
+        elif any(rank.ending and rank.ending.status != 0 for rank in snapshot.watched):
+            hardware_watch.this_host().add_to(snapshot)
         snapshot.gaps += [gap for tracked in self._members for gap in tracked.gaps()]
         snapshot.host, snapshot.name = read_host(), close_look.job_name(snapshot)
         return close_look.add_sources(snapshot)

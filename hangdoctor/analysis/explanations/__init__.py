@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hangdoctor.analysis import hardware
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations import children, endings, interpreter, kernel, locks, shortages
 from hangdoctor.analysis.explanations.subject import Explanation, Subject
@@ -31,6 +32,7 @@ def explain_ranks(
     for number in numbers[:_MAX_RANKS]:
         rank = job.members[number]
         subject = Subject(job, rank, rank.process, rank.working_stack(group), words.capital(rank.name))
+        yield from hardware.gpu_faults(job, rank)
         yield from filter(None, (rule(subject) for rule in rules))
         if not exited:
             yield from _follow_children(subject)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import activity
+from hangdoctor.analysis import activity, fabric
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft
 from hangdoctor.analysis.ends import is_communication_error
 from hangdoctor.analysis.graph import WaitGraph
-from hangdoctor.analysis.job import Rank
+from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.operations import UNNAMED
 from hangdoctor.model.ranges import name_ranks
@@ -46,6 +46,16 @@ def _arrival_ns(wait: Wait, rank: Rank) -> int:
     return theirs.entered_ns if theirs else 0
 
 
+def _add_hardware(draft: Draft, job: Job, on_device: bool) -> None:
+    """A link has two ends, so it is named and its ranks are not."""
+    ranks = [job.ranks[number] for number in sorted(draft.involved)]
+    suspects = fabric.link_suspects(job, ranks, on_device)
+    draft.advice[:0] = fabric.set_up_advice(job, ranks) if on_device else ()
+    draft.explain(suspect.explanation for suspect in suspects)
+    if draft.kind == "transport" and (dated := [suspect.name for suspect in suspects if suspect.is_dated]):
+        draft.headline += f"; suspect {dated[0]}" if len(dated) == 1 else f"; errors show at {len(dated)} links"
+
+
 def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     if explained or graph.crashed or graph.stopped:
         return
@@ -75,4 +85,5 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         draft.advice.append("Check `nvidia-smi` and `dmesg` for Xid errors, and rerun with NCCL_DEBUG=INFO.")
     if error := first.rank.uncaught:
         draft.evidence.append(f"Rank {first.rank.number} got {words.error_words(error)}.")
+    _add_hardware(draft, graph.job, on_device=bool(first.group and first.group.first_view.on_device))
     yield draft

@@ -1,0 +1,392 @@
+"""The hardware collectors, against a stand-in for NVML and folders that stand for the kernel's files."""
+
+import contextlib
+import os
+import platform
+import struct
+import subprocess
+import sys
+import time
+import zipfile
+
+import psutil
+import pynvml
+import pytest
+import torch
+import torch.distributed as dist
+from support import nvml_stand_in
+from support.in_job import ready
+from support.jobs import cli, wait_for, words
+from support.nvml_stand_in import SPINNING, bus, uuid
+
+from hangdoctor.analysis.hardware import gpu_faults
+from hangdoctor.analysis.job import Job
+from hangdoctor.collectors import pci
+from hangdoctor.collectors.gpu_users import gpus_of
+from hangdoctor.collectors.infiniband import PortWatch
+from hangdoctor.collectors.kernel_log import read_kernel_log
+from hangdoctor.collectors.nvml import client
+from hangdoctor.collectors.nvml.report import Report
+from hangdoctor.coordinator.hardware_watch import HardwareWatch
+from hangdoctor.model.hardware import ECC_ERRORS, Gpu
+from hangdoctor.model.operations import Group
+from hangdoctor.model.snapshot import Process, Snapshot
+
+LOST = (pynvml.NVML_ERROR_GPU_IS_LOST,)
+without_driver = pytest.mark.skipif(client.is_installed(), reason="needs a machine with no NVIDIA driver")
+with_host_pids = pytest.mark.skipif(
+    os.readlink("/proc/self/ns/pid") != "pid:[4026531836]", reason="NVML's pids are not used in a container"
+)
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    return nvml_stand_in.build(tmp_path_factory.mktemp("libnvidia-ml"))
+
+
+@pytest.fixture
+def driver(library, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("driver")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(library), prepend=os.pathsep)
+    monkeypatch.setenv("NVML_STAND_IN", str(folder))
+    monkeypatch.setattr(client, "_ANSWER_S", 60)
+    return nvml_stand_in.Driver(folder, gpus=3)
+
+
+@pytest.fixture
+def nvml(driver):
+    """It has read the healthy GPUs once."""
+    with contextlib.closing(client.Nvml()) as nvml:
+        assert len(nvml.read().gpus) == 3
+        yield nvml
+
+
+def read_until(nvml, condition):
+    return wait_for(lambda: condition(report := nvml.read()) and report)
+
+
+def failures(report):
+    return [gpu.failure for gpu in report.gpus]
+
+
+def nvml_processes():
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [child] if "collectors.nvml.process" in " ".join(child.cmdline()) else []
+    return found
+
+
+def test_every_figure_is_read(driver, nvml):
+    driver.set(1, hot_capped_braked=(1, 1, 1), ecc=(0,), rows=(2, 1, 1, 0), pids=(41, 42), **SPINNING)
+    report = nvml.read()
+    assert (report.driver, report.problem, report.pids[uuid(1)]) == ("575.57.08", "", [41, 42])
+    assert report.by_minor == {2: uuid(0), 1: uuid(1), 0: uuid(2)}
+    assert report.gpus[1] == Gpu(
+        *(uuid(1), 1, "Stand-in", bus(1)),
+        busy_percent=100,
+        memory_busy_percent=0,
+        used_bytes=20 << 30,
+        total_bytes=80 << 30,
+        power_w=120,
+        power_limit_w=700,
+        throttled_by=("power cap", "heat", "power brake"),
+        process_count=2,
+        ecc_errors=0,
+        remapped_rows=3,
+        remapping="pending",
+        links_up=(0, 1, 2),
+    )
+    assert [gpu.is_spinning for gpu in report.gpus] == [False, True, False]
+
+
+def test_what_is_not_supported_is_unknown_and_no_fault(driver, nvml):
+    driver.set(0, **dict.fromkeys(nvml_stand_in.HEALTHY))
+    driver.set(1, error=(pynvml.NVML_ERROR_NO_PERMISSION,))
+    report = nvml.read()
+    assert report.gpus[:2] == [Gpu(uuid(index), index, "Stand-in", bus(index)) for index in (0, 1)]
+    assert not report.problem
+
+
+@pytest.mark.parametrize(
+    ("settings", "failure"),
+    [
+        ({"error": LOST}, "lost"),
+        ({"error": (pynvml.NVML_ERROR_RESET_REQUIRED,)}, "reset required"),
+        ({"reset_reboot": (1, 0)}, "reset required"),
+        ({"reset_reboot": (0, 1)}, None),
+        ({"error": (pynvml.NVML_ERROR_UNKNOWN,)}, None),
+    ],
+)
+def test_a_failed_gpu_keeps_its_name_and_its_users(driver, nvml, settings, failure):
+    driver.set(1, pids=(42,))
+    nvml.read()
+    driver.set(1, **settings)
+    report = nvml.read()
+    assert failures(report) == [None, failure, None] and report.gpus[1].uuid == uuid(1)
+    assert report.pids[uuid(1)] == [42]
+
+
+def test_a_call_that_never_returns_names_its_gpu_and_keeps_what_was_read(driver, nvml):
+    driver.block(1, "nvmlDeviceGetPowerUsage")
+    report = read_until(nvml, lambda report: any(failures(report)))
+    silent = report.gpus[1]
+    assert failures(report) == [None, "no answer", None] and silent.blocked_in == "nvmlDeviceGetPowerUsage"
+    assert (silent.busy_percent, silent.power_w, report.gpus[2].power_w) == (87, None, 550)
+    driver.set(1, **{"blocks-nvmlDeviceGetPowerUsage": None})
+    read_until(nvml, lambda report: not any(failures(report)) and report.gpus[1].power_w == 550)
+
+
+def test_a_driver_that_blocks_for_every_gpu_points_at_none(driver, nvml):
+    for index in range(3):
+        driver.block(index)
+    report = read_until(nvml, lambda report: all(gpu.blocked_in for gpu in report.gpus))
+    assert failures(report) == [None] * 3 and report.problem == "nvmlDeviceGetUtilizationRates has not returned"
+
+
+def test_nor_does_one_that_blocks_after_the_other_gpus_were_read(driver, nvml):
+    driver.set("driver", one_lock=())
+    driver.block(2)
+    report = read_until(nvml, lambda report: report.gpus[2].blocked_in)
+    assert failures(report) == [None] * 3 and "has not returned" in report.problem
+
+
+def test_xids_are_heard_from_the_start_of_watching(driver):
+    driver.set(2, xids=(48,))
+    with contextlib.closing(client.Nvml()) as nvml:
+        wait_for(lambda: driver.is_registered(2))
+        before_ns = time.time_ns()
+        driver.set(2, xids=(48, 13, 13, 79), error=LOST)
+        report = read_until(nvml, lambda report: len(report.gpus[2].xids) == 2)
+    assert [[xid.code for xid in gpu.xids] for gpu in report.gpus] == [[], [], [13, 79]]
+    assert all(xid.at_ns > before_ns for xid in report.gpus[2].xids)
+
+
+def test_only_a_counter_that_rises_counts(driver):
+    driver.set(0, ecc=(5,), crc=(900,), replays=(7,), recoveries=(1,), recoveries_by_link=(0, 4, 0))
+    driver.set(0, receive_errors_by_link=(0, 0, 0))
+    with contextlib.closing(client.Nvml()) as nvml:
+        assert not nvml.read().gpus[0].rises
+        driver.set(0, ecc=(7,), crc=(0,), replays=(8,), recoveries=(4,), recoveries_by_link=(0, 5, 0))
+        driver.set(0, receive_errors_by_link=(0, 0, 6), links=(1, 0, 1, 0))
+        gpu = nvml.read().gpus[0]
+    assert list(gpu.links_lost) == [1] and {rise.counter: rise.by for rise in gpu.rises} == {
+        ECC_ERRORS: 2,
+        "NVLink replays": 1,
+        "NVLink recoveries": 3,
+        "NVLink 1 recoveries": 1,
+        "NVLink 2 receive errors": 6,
+    }
+
+
+def test_a_reader_that_stands_still_is_given_up_and_its_old_load_is_not_passed_off(nvml, monkeypatch):
+    monkeypatch.setattr(client, "_ANSWER_S", 0.2)
+    (reader,) = nvml_processes()
+    reader.suspend()
+    wait_for(lambda: reader.status() == psutil.STATUS_STOPPED)
+    report = nvml.read()
+    assert "no result" in report.problem and (report.gpus[0].uuid, report.gpus[0].busy_percent) == (uuid(0), None)
+
+
+class Host:
+    """A watch over files that the test writes."""
+
+    def __init__(self, folder):
+        self.sysfs, self.log = folder / "sys", folder / "kmsg"
+        self.log.touch()
+
+    def write(self, folder, **files):
+        (self.sysfs / folder).mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (self.sysfs / folder / name).write_bytes(content if isinstance(content, bytes) else f"{content}\n".encode())
+
+    def say(self, message, ago_s=0, priority=4):
+        with self.log.open("a") as log:
+            log.write(f"{priority},7,{time.monotonic_ns() // 1000 - ago_s * 10**6},-;{message}\n SUBSYSTEM=pci\n")
+
+    def watch(self):
+        return HardwareWatch(self.sysfs, self.log)
+
+
+@pytest.fixture
+def host(tmp_path):
+    return Host(tmp_path)
+
+
+def look(watch, on_device=True):
+    group = Group(1, "0", (0, 1, 2), on_device=on_device)
+    ranks = [
+        Process(0, time.time_ns(), platform.node(), role="rank", rank=rank, groups=[group], gpus=[uuid(rank)])
+        for rank in range(3)
+    ]
+    watch.prepare()
+    watch.add_to(snapshot := Snapshot(ranks))
+    return snapshot
+
+
+@without_driver
+def test_with_no_driver_nothing_starts_and_only_a_job_on_a_device_is_told(host):
+    watch = host.watch()
+    calm, told = look(watch, on_device=False), look(watch)
+    assert not psutil.Process().children() and not calm.gaps and not calm.hardware and not told.hardware
+    assert [gap.why for gap in told.gaps] == [client.NO_DRIVER]
+
+
+def test_a_library_with_no_driver_behind_it_is_no_driver(driver, host):
+    driver.set("driver", error=(pynvml.NVML_ERROR_DRIVER_NOT_LOADED,))
+    snapshot = look(host.watch(), on_device=False)
+    assert not snapshot.gaps and not snapshot.hardware
+    wait_for(lambda: not nvml_processes())
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ({"error": (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,)}, "version mismatch"),
+        ({"blocks": ()}, "nvmlInit has not returned"),
+        ({"crashes": ()}, "ended with status 70"),
+    ],
+)
+def test_a_driver_that_fails_is_a_gap_until_it_works(driver, host, settings, why):
+    driver.set("driver", **settings)
+    watch = host.watch()
+    wait_for(lambda: any(why in gap.why for gap in look(watch, on_device=False).gaps))
+    driver.set("driver", **dict.fromkeys(settings))
+    assert len(wait_for(lambda: look(watch).hardware)[0].gpus) == 3
+
+
+def test_the_kernel_log_gives_each_xid_its_time(host):
+    host.say(f"NVRM: GPU at PCI:{bus(0)}: {uuid(0)}")
+    host.say(f"NVRM: Xid (PCI:{bus(0)}): 31, pid=7, name=python, Ch 00000008, MMU Fault", ago_s=9)
+    host.say(f"NVRM: Xid (PCI:{bus(0)}): 31, pid='<unknown>', name=<unknown>, again", ago_s=5)
+    host.say(f"NVRM: Xid ({bus(1)}): 79, GPU has fallen off the bus.")
+    host.say(f"NVRM: Xid (PCI:{bus(2)}): 79, written by a process", priority=12)
+    host.say(f"audit: comm=NVRM: Xid (PCI:{bus(2)}): 79, only quoted")
+    host.say("nvidia-nvswitch1: SXid (PCI:0000:c1:00.0): 24007, Fatal, Link 12 timeout")
+    host.say("nvidia-nvswitch1: SXid (PCI:0000:c1:00.0): 24007, Severity 1 Engine instance 12")
+    before_ns, log = time.time_ns(), read_kernel_log(host.log)
+    assert {at: list(codes) for at, codes in log.xids.items()} == {bus(0): [31], bus(1): [79]}
+    latest, fallen = log.xids[bus(0)][31], log.xids[bus(1)][79]
+    assert latest.text.endswith("again") and latest.at_ns + 4.9e9 < fallen.at_ns < before_ns + 1e9
+    assert log.uuids == {bus(0): uuid(0)}
+    assert [(xid.code, xid.text[:14]) for xid in log.switch_xids.values()] == [(24007, "Fatal, Link 12")]
+
+
+@pytest.mark.skipif(not os.access("/dev/kmsg", os.R_OK), reason="needs /dev/kmsg")
+def test_the_real_kernel_log_is_read_to_its_end_or_refused():
+    program = "from hangdoctor.collectors.kernel_log import *; read_kernel_log(Path('/dev/kmsg'))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 or "sudo dmesg" in done.stderr, done.stderr
+
+
+def test_the_kernel_log_names_a_gpu_that_was_lost_before_watching_began(driver, host):
+    driver.set(1, error=LOST)
+    host.say(f"NVRM: GPU at PCI:{bus(1)}: {uuid(1)}")
+    host.say(f"NVRM: Xid (PCI:{bus(1)}): 79, GPU has fallen off the bus.")
+    job = Job(look(host.watch()))
+    assert [len(gpu_faults(job, rank)) for rank in job.ranks.values()] == [0, 1, 0]
+
+
+def test_another_containers_gpu_stays_out_and_a_closed_log_is_a_gap(driver, host):
+    host.say(f"NVRM: Xid (PCI:{bus(7)}): 79, GPU has fallen off the bus.")
+    watch = host.watch()
+    assert [(gpu.index, gpu.xids) for gpu in look(watch).hardware[0].gpus] == [(0, []), (1, []), (2, [])]
+    host.log.unlink()
+    assert [gap.what for gap in look(watch).gaps] == ["Xids in the kernel log"]
+
+
+def test_ports_show_what_changed(host):
+    first, second = (f"class/infiniband/mlx5_{n}/ports/1" for n in (0, 1))
+    host.write(first, state="4: ACTIVE")
+    host.write(f"{first}/counters", symbol_error=500, link_downed=2, port_xmit_data=9, port_rcv_errors="N/A (no PMA)")
+    host.write(second, state="1: DOWN")
+    watch = PortWatch(host.sysfs)
+    assert [(port.is_active, port.rises) for port in watch.read()] == [(True, []), (False, [])]
+    host.write(first, state="1: DOWN")
+    host.write(f"{first}/counters", link_downed=3)
+    fallen, unused = watch.read()
+    assert (fallen.name, fallen.state, fallen.was_used) == ("mlx5_0:1", "DOWN", True) and fallen.went_down_ns
+    assert [(rise.counter, rise.by) for rise in fallen.rises] == [("link_downed", 1)]
+    assert not unused.went_down_ns and not unused.was_used and watch.read()[0] == fallen
+    assert [port.name for port in look(host.watch()).hardware[0].ports] == ["mlx5_0:1", "mlx5_1:1"]
+
+
+def configuration(acs_control):
+    """An error-reporting capability, and then ACS."""
+    return bytes(0x100) + struct.pack("<I60x", 0x140 << 20 | 0x10001) + struct.pack("<IHH", 0x1000D, 0x5F, acs_control)
+
+
+@pytest.mark.parametrize(
+    ("switch", "domain", "bridges", "translates"),
+    [
+        (configuration(0x1D), "DMA-FQ", ("0000:02:00.0",), True),
+        (configuration(0x01), "identity", (), False),
+        (bytes(64), "identity", (), False),
+        (b"\xff" * 4096, "DMA", (), True),
+    ],
+    ids=["on", "off", "not root", "off the bus"],
+)
+def test_acs_and_the_iommu(host, switch, domain, bridges, translates):
+    root_port = "devices/pci0000:00/0000:00:01.0"
+    gpu = f"{root_port}/0000:02:00.0/{bus(0)}.0"
+    host.write(root_port, config=configuration(0x1D))
+    host.write(f"{root_port}/0000:02:00.0", config=switch)
+    host.write(f"{gpu}/iommu_group", type=domain)
+    host.write("bus/pci/devices")
+    (host.sysfs / f"bus/pci/devices/{bus(0)}.0").symlink_to(host.sysfs / gpu)
+    assert pci.acs_bridges(host.sysfs, [bus(0), bus(1)]) == bridges
+    assert pci.iommu_translates(host.sysfs, [bus(0), bus(1)]) == translates
+
+
+@pytest.mark.parametrize(
+    ("namespace", "devices", "found"),
+    [
+        (4026531836, [], [uuid(0)]),
+        (4026532999, [], []),
+        (4026532999, ["nvidia3", "nvidia3", "nvidiactl", "nvidia-uvm"], [uuid(1)]),
+        (4026532999, ["nvidia3", "nvidiactl"], []),
+        (4026532999, ["nvidia3", "nvidia4", "nvidia-uvm"], []),
+    ],
+)
+def test_a_process_with_no_agent_gets_a_gpu_only_without_a_guess(tmp_path, namespace, devices, found):
+    for folder in ("self/ns", "42/fd"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "self/ns/pid").symlink_to(f"pid:[{namespace}]")
+    for descriptor, device in enumerate(devices):
+        (tmp_path / f"42/fd/{descriptor}").symlink_to(f"/dev/{device}")
+    assert gpus_of(42, Report(by_minor={3: uuid(1), 4: uuid(0)}, pids={uuid(0): [42]}), tmp_path) == found
+
+
+def test_check_tells_of_the_driver_and_of_a_lost_gpu(driver):
+    wait_for(lambda: "ok   NVML             driver 575.57.08, 3 GPUs" in cli("check").stdout)
+    driver.set(2, error=LOST)
+    wait_for(lambda: "3 GPUs, but GPU 2 is lost" in cli("check").stdout)
+
+
+def rank_one_stays_away(rank):
+    ready(rank)
+    while True:
+        told = torch.tensor([float(os.path.exists("go"))])
+        dist.all_reduce(told)
+        time.sleep(150 if told and rank == 1 else 0.05)
+
+
+def place_ranks(job, driver):
+    for index, pid in enumerate(job.pids):
+        driver.set(index, pids=(pid,), **({} if index == 1 else SPINNING))
+    job.wait_for(lambda: driver.is_registered(1))
+
+
+@with_host_pids
+def test_run_explains_a_culprit_by_its_gpu(start, driver):
+    job = start(rank_one_stays_away, run=["--stall-after=4"])
+    place_ranks(job, driver)
+    driver.set(1, xids=(119,), busy=(0, 0))
+    (job.folder / "go").touch()
+    finding = job.finding("absent", [1])
+    assert "which rank 1 uses" in words(finding) and "Xid 119, its firmware did not answer" in words(finding)
+    job.wait_for(lambda: "Bundle" in job.stderr)
+    with zipfile.ZipFile(job.bundles[0]) as bundle:
+        for report in (job.stderr, bundle.read("summary.txt").decode()):
+            assert "GPU 1 (rank 1): idle" in report and "GPU 2 (rank 2): spinning" in report
+    assert not [process for process in job.snapshot().processes if "nvml" in " ".join(process.command)]
