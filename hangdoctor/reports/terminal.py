@@ -36,6 +36,8 @@ def _text(content: str, style: str = "") -> Text:
 
 def _grid(rows: Iterable[Row]) -> Iterator[RenderableType]:
     if listed := list(rows):
+        if not any(row[-1].plain for row in listed):  # rich takes an empty column's width from its neighbour
+            listed = [row[:-1] for row in listed]
         table = Table.grid(padding=(0, 3))
         table.add_column(no_wrap=len(max((row[0].plain for row in listed), key=len)) < 24, overflow="fold")
         for _ in listed[0][1:]:
