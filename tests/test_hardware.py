@@ -1,11 +1,13 @@
 """The hardware collectors, against a stand-in for NVML and folders that stand for the kernel's files."""
 
 import contextlib
+import http.server
 import os
 import platform
 import struct
 import subprocess
 import sys
+import threading
 import time
 import zipfile
 
@@ -15,12 +17,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import nvml_stand_in
-from support.in_job import ready
-from support.jobs import cli, wait_for, words
+from support.in_job import ready, steps
+from support.jobs import cli, free_port, needs, wait_for, words
 from support.nvml_stand_in import SPINNING, bus, uuid
 
 from hangdoctor.analysis.hardware import gpu_faults
 from hangdoctor.analysis.job import Job
+from hangdoctor.bundle.reader import read_bundle
 from hangdoctor.collectors import pci
 from hangdoctor.collectors.gpu_users import gpus_of
 from hangdoctor.collectors.infiniband import PortWatch
@@ -49,7 +52,7 @@ def driver(library, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("driver")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(library), prepend=os.pathsep)
     monkeypatch.setenv("NVML_STAND_IN", str(folder))
-    monkeypatch.setattr(client, "_ANSWER_S", 60)
+    monkeypatch.setattr(client, "_ANSWER_S", 60)  # the machine may be crowded
     return nvml_stand_in.Driver(folder, gpus=3)
 
 
@@ -149,6 +152,12 @@ def test_nor_does_one_that_blocks_after_the_other_gpus_were_read(driver, nvml):
     driver.block(2)
     report = read_until(nvml, lambda report: report.gpus[2].blocked_in)
     assert failures(report) == [None] * 3 and "has not returned" in report.problem
+
+
+def test_nor_does_a_call_that_blocks_beside_a_lost_gpu(driver, nvml):
+    driver.set(0, error=LOST)
+    driver.block(1, "nvmlDeviceGetNvLinkState")
+    assert failures(read_until(nvml, lambda report: report.gpus[1].blocked_in)) == ["lost", None, None]
 
 
 def test_xids_are_heard_from_the_start_of_watching(driver):
@@ -390,3 +399,119 @@ def test_run_explains_a_culprit_by_its_gpu(start, driver):
         for report in (job.stderr, bundle.read("summary.txt").decode()):
             assert "GPU 1 (rank 1): idle" in report and "GPU 2 (rank 2): spinning" in report
     assert not [process for process in job.snapshot().processes if "nvml" in " ".join(process.command)]
+
+
+@with_host_pids
+def test_attach_finds_the_gpus_of_a_job_with_no_agent(start, driver):
+    job = start(rank_one_stays_away, run=None)
+    for index, pid in enumerate(job.pids):
+        driver.set(2 - index, pids=(pid,), **SPINNING)
+    driver.set(1, reset_reboot=(1, 0))
+    (job.folder / "go").touch()
+
+    def explained():
+        diagnosis, snapshot = job.attach("--no-pause")
+        return diagnosis.is_fault and snapshot.hardware and (diagnosis.findings[0], snapshot)
+
+    finding, snapshot = wait_for(explained)
+    assert [rank.gpus for rank in snapshot.ranks] == [[uuid(2)], [uuid(1)], [uuid(0)]]
+    assert finding.culprits == [1] and "which rank 1 uses, is in need of a reset" in words(finding)
+    wait_for(lambda: not nvml_processes())
+
+
+def ends_when_told(rank):
+    ready(rank)
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    steps(2)
+
+
+def test_a_blocked_driver_leaves_a_healthy_job_alone_and_the_reader_goes(start, driver):
+    job = start(ends_when_told, 2, run=["--stall-after=100"])
+    driver.block(0, "nvmlDeviceGetPowerUsage")
+    job.wait_for(lambda: driver.is_registered(0))
+    (job.folder / "go").touch()
+    job.assert_healthy()
+    wait_for(lambda: not nvml_processes())
+
+
+def test_the_reader_is_no_rank_and_goes_with_a_coordinator_that_is_killed(start, driver):
+    job = start(ends_when_told, 2, run=None, env={"HANGDOCTOR": "1"}).settle()
+    job.wait_for(lambda: driver.is_registered(0))
+    (reader,) = nvml_processes()
+    assert not {"RANK", "MASTER_PORT", "HANGDOCTOR"} & reader.environ().keys()
+    assert not set(job.pids) & {parent.pid for parent in reader.parents()}
+    reader.suspend()
+    reader.parent().kill()
+    wait_for(lambda: not nvml_processes())
+    (job.folder / "go").touch()
+    assert job.wait() == 0
+
+
+def stalled_server(port):
+    """Its two ranks have no Python."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'nv_trt_llm_request_metrics{request_type="active"} 4\n')
+            self.wfile.write(b'nv_trt_llm_general_metrics{general_type="iteration_counter"} 90\n')
+
+    threading.Thread(target=http.server.HTTPServer(("127.0.0.1", port), Handler).serve_forever, daemon=True).start()
+    for rank in range(2):
+        place = {"PATH": os.defpath, "PMI_RANK": str(rank), "PMI_SIZE": "2"}
+        print("ready", rank, subprocess.Popen(["tritonserver", "150"], executable="sleep", env=place).pid, flush=True)
+    time.sleep(150)
+
+
+@with_host_pids
+def test_watch_shows_the_native_stack_and_the_gpu_of_each_rank(start, driver, tmp_path):
+    needs("gdb", "--version")
+    job = start(stalled_server, 2, launcher=None, run=None, port=(port := free_port()))
+    for index, pid in enumerate(job.pids):
+        driver.set(index, pids=(pid,), **(SPINNING if index else {"busy": (0, 0)}))
+    options = [f"--metrics=127.0.0.1:{port}", "--stall-after=2", "--once"]
+    wanted = ("[stall", "ranks 0-1   elsewhere\n", "GPU 0 (rank 0): idle", "GPU 1 (rank 1): spinning", "nanosleep")
+
+    def shows_all():
+        done = cli("watch", job.pids[0], *options, cwd=tmp_path)
+        assert done.returncode == 3, done.stderr
+        return all(part in done.stdout for part in wanted)
+
+    wait_for(shows_all)  # a crowded machine may make a collector miss its deadline
+    assert all(rank.threads[0].native_frames and rank.gpus for rank in read_bundle(job.bundles[-1]).ranks)
+
+
+real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real NVIDIA GPU")
+
+
+def real_uuid():
+    return f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+
+
+@pytest.mark.gpu
+@real_gpu
+def test_a_real_gpu_is_read_under_the_uuid_that_cuda_gives_it():
+    held = torch.zeros(1 << 28, dtype=torch.uint8, device="cuda")
+    with contextlib.closing(client.Nvml()) as nvml:
+        report = read_until(nvml, lambda report: report.gpus and not report.problem)
+    (gpu,) = [gpu for gpu in report.gpus if gpu.uuid == real_uuid()]
+    assert gpu.failure is None and not gpu.blocked_in and not gpu.xids and gpu.bus
+    assert gpu.used_bytes >= held.numel() and 0 < gpu.power_w <= 2 * gpu.power_limit_w
+    assert gpus_of(os.getpid(), report) in ([], [gpu.uuid])
+
+
+@pytest.mark.gpu
+@real_gpu
+def test_a_real_kernel_that_spins_looks_so():
+    program = "import torch; torch.cuda._sleep(10**11); torch.cuda.synchronize()"
+    spinner = subprocess.Popen([sys.executable, "-c", program])
+    with contextlib.closing(client.Nvml()) as nvml:
+
+        def spins():
+            gpus = [gpu for gpu in nvml.read().gpus if gpu.uuid == real_uuid()]
+            assert spinner.poll() is None, gpus
+            return any(gpu.is_spinning for gpu in gpus)
+
+        wait_for(spins)

@@ -85,7 +85,9 @@ class _Driver:
         blocked = [device for device in self._devices if device.call.blocked_in]
         unfinished = [device for device in self._devices if device.call.is_running]
         errors = [device.call.error for device in self._devices if device.call.error]
-        silent = blocked[0] if len(blocked) == len(unfinished) == 1 and self._others_answer() else None
+        # A GPU that has failed can hold up the calls for one that is linked to it.
+        failed = [device for device in self._devices if device.gpu.failure and device not in blocked]
+        silent = blocked[0] if len(blocked) == len(unfinished) == 1 and not failed and self._others_answer() else None
         if unfinished and not silent:
             errors.append(f"{(blocked and blocked[0].call.blocked_in) or 'NVML'} has not returned")
         report.problem = "; ".join(dict.fromkeys(errors))
@@ -107,6 +109,8 @@ def _take_requests(requests: "queue.SimpleQueue[int]") -> None:
 
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # works even if it is stopped
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning, meant for the job
+        signal.signal(number, signal.SIG_IGN)
     # The library may print.
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
