@@ -31,7 +31,7 @@ core = Extension(
     sources=native_files("*.c"),
     depends=native_files("*.h"),
     extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"],
-    libraries=["pthread"],
+    libraries=["pthread", "dl"],
 )
 
 setup(ext_modules=[core] if sys.platform == "linux" else [], cmdclass={"build_py": BuildWithHook})

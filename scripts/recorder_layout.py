@@ -38,6 +38,7 @@ EXPRESSIONS = {
     "retired": "offsetof(Entry, retired_)",
     "p2p_seq": "offsetof(Entry, p2p_seq_id_)",
     "frames": "offsetof(torch::CapturedTraceback, frames_)",
+    "timeout": "offsetof(Entry, timeout_ms_)",
 }
 
 

@@ -5,7 +5,7 @@ import os
 import msgspec
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.simulator import HALTS, SLIPS, Plan, simulate
+from support.simulator import DEVICE_FAULTS, HALTS, SLIPS, Plan, simulate
 
 from hangdoctor.analysis.diagnose import diagnose
 
@@ -17,7 +17,7 @@ seeded = settings(
 )
 
 
-def plans(faults, whole=False):
+def plans(faults, whole=False, marked=False):
     drawn = st.builds(
         Plan,
         tp=st.integers(1, 4),
@@ -26,7 +26,8 @@ def plans(faults, whole=False):
         steps=st.integers(1, 8),
         fault=st.sampled_from(faults),
         seed=st.integers(0, 2**32),
-        on_device=st.booleans(),
+        on_device=st.just(True) if marked else st.booleans(),
+        markers=st.just(True) if marked else st.booleans(),
         ring=st.sampled_from([3, 20, 10_000]),
         missing_share=st.just(0) if whole else st.sampled_from([0, 0, 0.1, 0.5]),
     )
@@ -65,3 +66,30 @@ def test_every_hang_is_reported_and_analysis_changes_nothing(plan):
     is_stuck = any(op.state != "finished" for process in snapshot.processes for op in process.operations)
     assert (diagnose(snapshot).state == "hung") == is_stuck
     assert msgspec.json.encode(snapshot) == before
+
+
+@seeded
+@given(plans(["kernel"], whole=True, marked=True))
+def test_stuck_kernel_is_always_found(plan):
+    snapshot, culprit = simulate(plan)
+    assert [(finding.kind, finding.culprits) for finding in diagnose(snapshot).findings] == [("device", [culprit])]
+
+
+@seeded
+@given(plans(DEVICE_FAULTS, marked=True))
+def test_no_device_is_blamed_while_another_stands_still_too(plan):
+    snapshot, culprit = simulate(plan)
+    stopped = {p.rank for p in snapshot.processes if (at := p.streams[0].stands_before) and at.kind == "before"}
+    assert blamed(snapshot) <= ({culprit} if plan.fault == "kernel" else stopped if len(stopped) == 1 else set())
+
+
+@seeded
+@given(plans(["absent"], whole=True), st.sampled_from(["stuck", "off"]))
+def test_watchdog_that_retires_nothing_gets_no_innocent_rank_blamed(plan, watchdog):
+    plan.on_device, plan.markers = True, False
+    snapshot, culprit = simulate(plan)
+    for process in snapshot.processes if watchdog == "off" else snapshot.processes[:1]:
+        process.environment = {"TORCH_NCCL_BLOCKING_WAIT": "1"} if watchdog == "off" else {}
+        for op in process.operations:
+            op.state, op.awaited = "issued", True
+    assert blamed(snapshot) <= {culprit}

@@ -16,10 +16,12 @@ generation = 0  # init_process_group calls that came before the present one
 
 # By id, with a weak reference: hashing or holding a group would change what the job sees.
 _known: dict[int, tuple["weakref.ref[Any]", tuple[int, int]]] = {}
+_device_slots: set[int] = set()
 
 
 def forget() -> None:
     _known.clear()
+    _device_slots.clear()
 
 
 def torch_world() -> Any:
@@ -66,6 +68,8 @@ def _add(group: Any, created_ns: int) -> tuple[int, int]:
         if len(encode(fields)) > 190:
             fields[1] = ""
         slots.append(_core.add_group(flags, created_ns, name, members, encode(fields)))
+        if flags & GROUP_ON_DEVICE:
+            _device_slots.add(slots[-1])
     if -1 in slots:
         guard.warn("too many live process groups; the newest are not recorded")
     return slots[0], slots[-1]
@@ -89,6 +93,7 @@ def _close(key: int) -> None:
     for slot in slots:
         if slot >= 0:
             _core.close_group(slot)
+            _device_slots.discard(slot)
 
 
 def register_new(created_ns: int) -> None:
@@ -109,11 +114,21 @@ def close_destroyed(before: set[int]) -> None:
         _close(key)
 
 
+def on_device() -> dict[int, "weakref.ref[Any]"]:
+    """By slot."""
+    return {slots[0]: known for known, slots in list(_known.values()) if slots[0] >= 0 and slots[0] in _device_slots}
+
+
+def counter(reference: "weakref.ref[Any]") -> int:
+    """0 for a group that has gone, and for a backend that does not count."""
+    group = reference()
+    try:
+        return 0 if group is None else int(group._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):
+        return 0
+
+
 def refresh_counters() -> None:
     for reference, slots in list(_known.values()):
-        group = reference()
-        try:
-            if group is not None and slots[0] >= 0:
-                _core.set_backend_counter(slots[0], group._get_sequence_number_for_group())
-        except (RuntimeError, AttributeError):
-            continue  # not every backend counts
+        if slots[0] >= 0:
+            _core.set_backend_counter(slots[0], counter(reference))

@@ -42,6 +42,7 @@ class _Span:
         self._publish()
 
     def __exit__(self, *error: object) -> None:
+        _core.mark_step()
         self._open.pop(id(self), None)
         self._publish()
 

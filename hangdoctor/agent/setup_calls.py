@@ -97,6 +97,13 @@ def _before_init(
     return call
 
 
+def _nccl_version() -> str:
+    """That of the library which is loaded. Asking starts nothing."""
+    if (ask := getattr(sys.modules["torch._C"], "_nccl_version", None)) is None:
+        return ""
+    return ".".join(str(ask() >> shift & 0xFFFF) for shift in (32, 16, 0))
+
+
 def _describe_rank(rank: object, world_size: object, rendezvous: str) -> None:
     if current := session.current:
         current.describe(
@@ -105,6 +112,7 @@ def _describe_rank(rank: object, world_size: object, rendezvous: str) -> None:
             world=current.facts.get("world") or rendezvous,
             initialised=True,
             torch=str(sys.modules["torch"].__version__),
+            nccl=_nccl_version(),
         )
 
 
@@ -121,6 +129,7 @@ def _after_init(call: Call | None, error: BaseException | None) -> None:
     if error is None:
         _confirm_rank(sys.modules["torch.distributed.distributed_c10d"])
         groups.register_new(call["entered_ns"])
+        _core.mark_step()  # tells which GPU is the rank's, also if Python never issues an operation
 
 
 def _begin_group(ranks: Any, members_only: object, keep_order: bool) -> Call | None:

@@ -12,6 +12,7 @@ from hangdoctor.agent import (
     api,
     callback,
     endings,
+    graphs,
     groups,
     guard,
     identity,
@@ -71,7 +72,14 @@ def _install() -> None:
     os.register_at_fork(after_in_child=_restart_in_child)
     endings.install()
     when_imported("torch.distributed", _instrument_torch)
+    when_imported("torch.cuda", _instrument_cuda)
     plugins.install()
+
+
+def _instrument_cuda(cuda: ModuleType) -> None:
+    graphs.install(cuda)
+    if os.environ.get("HANGDOCTOR_MARKERS") != "0":
+        _core.follow_cuda(vars(cuda), vars(sys.modules["torch._C"]))
 
 
 def _instrument_torch(distributed: ModuleType) -> None:
@@ -96,6 +104,7 @@ def _restart_in_child() -> None:
         session.current = None
         api.marks = Marks()
         callback.function = None
+        graphs.forget()
         groups.forget()
         setup_calls.forget()
         responder.forget()

@@ -24,6 +24,7 @@ _PEER_CALL = re.compile(
     r"(?i)store\w*\.(get|wait)\(|barrier\w*(\.wait)?\(|\.(wait(all|any|some)|m?probe|sendrecv\w*)\("
 )
 _AWAITS_WORK = re.compile(r"\.wait\(|wait_tensor\(")
+_READS_DEVICE = re.compile(r"\.(item|cpu|tolist|nonzero)\(|\.to\(.?cpu")
 _COMPILERS = re.compile(
     r"/torch/_dynamo/(convert_frame|output_graph)\.py|/torch/_inductor/(compile_fx|async_compile|codecache)\.py"
     r"|/torch/utils/cpp_extension\.py|/triton/(compiler/|runtime/(autotuner|build))"
@@ -111,7 +112,17 @@ def may_wait_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool
     shared = ("/multiprocessing/synchronize.py", "/file_baton.py")
     if any(frame.file.endswith(shared) for frame in (*inner, caller) if frame):
         return True
-    return waits_for_a_peer(job, rank, group) or bool(caller and ".synchronize(" in job.source_text(caller))
+    return waits_for_a_peer(job, rank, group) or waits_for_its_device(job, rank, stack)
+
+
+def waits_for_its_device(job: Job, rank: Rank, stack: Stack | None) -> bool:
+    """Which may in turn wait for a peer, in communication that is not on record."""
+    if stack is None or not stack.frames or stack.is_moving:
+        return False
+    line, innermost = job.source_text(stack.frames[0]), stack.frames[0]
+    uses_device = rank.process.streams or any(view.on_device for view in rank.process.groups)
+    synchronises = ".synchronize(" in line or ("/torch/cuda/" in innermost.file and innermost.function == "synchronize")
+    return synchronises or bool(uses_device and _READS_DEVICE.search(line))
 
 
 def is_in_compiler(frames: Frames) -> bool:
@@ -156,6 +167,8 @@ def last_active_ns(rank: Rank, group: SharedGroup | None) -> int:
     process, lanes = rank.process, rank.lanes_of(group)
     times = [process.started_ns, process.communicated_ns, process.progress.advanced_ns if process.progress else 0]
     times += [max(call.entered_ns, call.finished_ns) for call in process.setup_calls[-2:]]
+    times += [stream.moved_ns for stream in process.streams]
+    times += [replay.entered_ns for replay in process.replays[-1:]]
     times += [op.last_event_ns for op in process.operations if rank.lane(op.thread) in lanes]
     return max(times)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import activity, decisions, ras
+from hangdoctor.analysis import activity, decisions, device_evidence, ras
 from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.aftermath import aftermath
 from hangdoctor.analysis.drafts import Draft, finish
 from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Job
@@ -11,6 +12,7 @@ from hangdoctor.analysis.ledgers import Ledger, ledgers, pending_work
 from hangdoctor.analysis.rules import (
     absent,
     deadlock,
+    device,
     exited,
     frozen,
     init,
@@ -28,7 +30,7 @@ from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Snapshot
 
 # A rule passes over the ranks that an earlier one has explained, so a cause outranks what it leads to.
-_RULES = (init, mismatch, link_mismatch, exited, frozen, deadlock, absent, transport, undecided, stall)
+_RULES = (init, mismatch, link_mismatch, exited, frozen, deadlock, absent, device, transport, undecided, stall)
 _JUST_NOW_S = 1.0
 _REMARKS = {
     Lateness.IDLE: ("waits", "for work, and the ranks behind it for a command"),
@@ -48,6 +50,7 @@ def _drafts(graph: WaitGraph) -> list[Draft]:
         drafts += found
         for draft in found:
             decisions.add_to(draft, graph.job)
+            device_evidence.add_to(draft, graph)
             ras.add_to(draft, graph.job)
             if draft.holds_up_job:
                 explained |= draft.involved | graph.behind(draft.involved)
@@ -144,6 +147,7 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
     diagnosis = _judge(Job(snapshot))
     if unknown := [str(process.pid) for process in snapshot.ranks if process.rank is None and len(snapshot.ranks) > 1]:
         diagnosis.remarks.append(f"Nothing tells the rank of pid {', '.join(unknown)}.")
+    diagnosis.remarks += aftermath(snapshot)
     return diagnosis
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from hangdoctor.analysis import activity
+from hangdoctor.analysis import activity, device_words
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.explanations import Explanation
 from hangdoctor.analysis.graph import WaitGraph
@@ -48,12 +48,20 @@ class Draft:
         self.advice[:0] = [explanation.advice for explanation in found if explanation.advice]
 
 
+def _ahead_of_halt(rank: Rank) -> Frame | None:
+    """The call that its device is on the way to. Its host has gone on to somewhere else."""
+    call = device_words.marked_call(rank, rank.halt.marker) if rank.halt else None
+    return user_frame(rank.process.sites.get(call.site, ())) if call else None
+
+
 def standing_frame(graph: WaitGraph, rank: Rank, group: SharedGroup | None) -> Frame | None:
     """Where the rank is now; for one that has ended, where it was last seen."""
     waits = [wait for wait in graph.waits[rank.number] if not wait.background]
     if waits and waits[0].call.state == "blocked" and (frame := user_frame(rank.frames(waits[0].call))):
         return frame
     if rank.uncaught and (frame := user_frame(rank.uncaught.frames)):
+        return frame
+    if frame := _ahead_of_halt(rank):
         return frame
     stack = rank.stack(rank.lane(waits[0].call.thread)) if waits else rank.working_stack(group)
     if stack and (frame := user_frame(stack.frames)):
@@ -113,6 +121,8 @@ def _doing(graph: WaitGraph, rank: Rank, draft: Draft) -> str:
         return f"ended{after}"
     if process.stopped_by or rank.has_ended:
         return f"{'ended' if rank.has_ended else 'stopped'}{after}"
+    if rank.halt:
+        return f"its device stands {device_words.halt_words(rank, rank.halt)}"
     if message := rank.awaited_message:
         return f"waiting in {words.message(rank, message)}"
     if draft.kind != "stall" and rank.number >= 0:

@@ -59,8 +59,11 @@ class WaitGraph:
     def age_s(self, wait: Wait) -> float:
         return self.job.age_s(wait.rank, wait.since_ns)
 
+    def nears_timeout(self, wait: Wait) -> bool:
+        return wait.operation is not None and not wait.is_parked and self.job.nears_timeout(wait.rank, wait.operation)
+
     def is_overdue(self, wait: Wait, awaited: Rank | None = None) -> bool:
-        if wait.failed and timed_out(wait.rank):
+        if (wait.failed and timed_out(wait.rank)) or self.nears_timeout(wait):
             return True
         return self.age_s(wait) >= self.job.patience_s(*([awaited] if awaited else []), wait.rank)
 

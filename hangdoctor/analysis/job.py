@@ -5,6 +5,7 @@ from functools import cached_property
 
 from msgspec import structs
 
+from hangdoctor.analysis import device_state
 from hangdoctor.model.code import Frames, RaisedError, Stack
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import Group, Operation, SetupCall
@@ -13,6 +14,7 @@ from hangdoctor.model.snapshot import Process, Snapshot
 Site = tuple[tuple[str, int, str], ...]
 """A call site in a form that is equal on every rank that called from there."""
 _SITE_DEPTH = 6  # as deep as the taps record
+_WATCHDOG_LEAD_S = 15.0
 
 
 @dataclass(eq=False)
@@ -97,6 +99,17 @@ class Rank:
         ending = self.process.ending
         return min(ending.at_ns, self.process.observed_ns) if ending else self.process.observed_ns
 
+    @cached_property
+    def halt(self) -> device_state.Halt | None:
+        """Where its device has stopped, if that is in no recorded operation."""
+        return device_state.own_halt(self.process)
+
+    def is_ahead_of_device(self, operation: Operation) -> bool:
+        group = self.groups.get(operation.group)
+        if group is None or not group.first_view.on_device or operation.state in ("finished", "failed"):
+            return False
+        return operation.queued or bool(self.halt and operation.entered_ns > self.halt.marker.at_ns)
+
     def frames(self, call: Operation | SetupCall) -> Frames:
         return self.process.sites.get(call.site, ())
 
@@ -164,7 +177,7 @@ class Job:
         self.snapshot, self.source, self.source_text = snapshot, snapshot.source, snapshot.source_text
         self.ranks: dict[int, Rank] = {}
         self.duplicates: list[Rank] = []
-        for process in snapshot.ranks:
+        for process in device_state.settled(snapshot.ranks):
             if process.rank is not None:
                 rank = Rank(process.rank, process)
                 if self.ranks.setdefault(process.rank, rank) is not rank:
@@ -197,9 +210,8 @@ class Job:
         shared: dict[object, SharedGroup] = {}
         for rank in self.ranks.values():
             for view in rank.process.groups:
-                # A name alone is not enough: ranks that count groups differently give one name to two.
-                key = (view.generation, view.name, view.backend, view.members)
-                group = shared.setdefault(key if view.members else (rank.number, view.id), SharedGroup(view))
+                key = device_state.group_key(view) if view.members else (rank.number, view.id)
+                group = shared.setdefault(key, SharedGroup(view))
                 group.views[rank.number] = view
                 group.collectives[rank.number] = {}
                 rank.groups[view.id] = group
@@ -217,6 +229,11 @@ class Job:
         if since_ns > rank.process.observed_ns and counted_from:  # the clock was set back
             since_ns = counted_from
         return max(0.0, (rank.now_ns - max(since_ns, counted_from)) / 1e9)
+
+    def nears_timeout(self, rank: Rank, operation: Operation) -> bool:
+        """torch's watchdog is about to end the job, whatever the threshold or the excuse."""
+        due_s = operation.timeout_s - min(operation.timeout_s / 3, _WATCHDOG_LEAD_S)
+        return bool(due_s) and self.age_s(rank, operation.entered_ns) >= due_s
 
     def budget_s(self, rank: Rank) -> float | None:
         return self.snapshot.patience.budget(rank.process.phases)

@@ -53,6 +53,18 @@ class Wait:
         return self.call.name == "recv" and self.operation is not None and self.operation.peer is None
 
     @property
+    def is_in_replay(self) -> bool:
+        return self.operation is not None and bool(self.operation.replay_ns)
+
+    @property
+    def may_create_communicator(self) -> bool:
+        """NCCL does that inside a group's first operation."""
+        op, view = self.operation, self.group.first_view if self.group else None
+        if op is None or view is None or view.foreign or not view.on_device or view.numbering == "stacks":
+            return False
+        return op.state == "blocked" and op.seq == 1 and not op.waited_ns
+
+    @property
     def is_parked(self) -> bool:
         """The way in which a worker waits for its next command."""
         return self.operation is not None and _receives(self.rank, self.operation)
@@ -81,7 +93,7 @@ class WaitFinder:
     @staticmethod
     def _first_on_device(rank: Rank) -> Operation | None:
         for op in rank.process.operations:
-            if op.state == "issued" and op.awaited and op.group in rank.groups:
+            if op.state == "issued" and op.awaited and op.group in rank.groups and not op.queued:
                 return op if rank.groups[op.group].first_view.on_device else None
         return None
 
@@ -91,7 +103,9 @@ class WaitFinder:
     def _is_queued(self, number: int, group: SharedGroup, operation: Operation) -> bool:
         """A device runs its queue in order, so an operation behind another has not started."""
         ahead = self._first_queued[number]
-        if ahead is None or not group.first_view.on_device or operation.state != "issued":
+        if self._job.ranks[number].is_ahead_of_device(operation):
+            return True
+        if ahead is None or not group.first_view.on_device or operation.state != "issued" or operation.started_ns:
             return False
         return ahead.entered_ns < operation.entered_ns and not (ahead.batch and ahead.batch == operation.batch)
 
@@ -184,29 +198,31 @@ class WaitFinder:
 
     def _unseen_waits(self, rank: Rank, operations: list[Operation]) -> Iterator[Operation]:
         """Where a stream or C++ waits: the oldest unfinished operation, and the oldest that lacks a rank."""
-        in_torch, found_unfinished = activity.is_in_torch(self._job, rank), False
+        in_torch, unfinished = activity.is_in_torch(self._job, rank), None
         for op in operations:
             group = rank.groups[op.group]
-            if op.state not in ("issued", "unknown") or not op.awaited or group.views[rank.number].closed_ns:
+            is_awaited = op.awaited or self._job.nears_timeout(rank, op)
+            if op.state not in ("issued", "unknown") or not is_awaited or group.views[rank.number].closed_ns:
                 continue
             if not (in_torch or group.first_view.on_device):
                 continue
-            everyone_came = not op.counted_apart and (op.seq or 0) <= group.reached_by_all
+            # On a device the rest is only queued behind it, but a replay may stand at any of its operations.
+            if unfinished and rank.groups[unfinished.group].first_view.on_device and not op.started_ns:
+                continue
+            everyone_came = not op.counted_apart and (op.seq or 0) <= group.reached_by_all and not op.started_ns
             if not everyone_came and self.needs(rank, op).missing:
-                yield op
+                yield from [op] if unfinished is None or unfinished.replay_ns else [unfinished, op]
                 return
-            if op.state == "issued" and not found_unfinished:
-                found_unfinished = True
-                yield op
-                if group.first_view.on_device:  # the rest is only queued behind it
-                    return
+            unfinished = unfinished or (op if op.state == "issued" else None)
+        yield from filter(None, [unfinished])
 
     def waits_of(self, rank: Rank) -> list[Wait]:
         operations = [op for op in rank.process.operations if op.group in rank.groups]
-        blocked = [op for op in operations if op.state == "blocked"]
+        reached = [op for op in operations if not rank.is_ahead_of_device(op)]
+        blocked = [op for op in reached if op.state == "blocked"]
         failed = self._failed_at_the_end(rank, operations)
         waits = []
-        for op in [*blocked, *self._unseen_waits(rank, operations), *([failed] if failed else [])]:
+        for op in [*blocked, *self._unseen_waits(rank, reached), *([failed] if failed else [])]:
             since_ns, lane = max(op.entered_ns, op.waited_ns), rank.lane(op.thread)
             later = [other for other in operations if other.entered_ns > since_ns]
             background = lane != 0 and (
@@ -219,6 +235,9 @@ class WaitFinder:
             )
             if op.state != "blocked":
                 since_ns = max([since_ns, *(other.entered_ns for other in later if rank.lane(other.thread) == lane)])
+            if rank.groups[op.group].first_view.on_device:  # its host may have enqueued it long before it began
+                earlier = (other.finished_ns for other in operations if other.entered_ns < op.entered_ns)
+                since_ns = max([since_ns, op.started_ns, *earlier])
             waits.append(
                 Wait(rank, op, rank.groups[op.group], self.needs(rank, op), since_ns, op is failed, background)
             )

@@ -69,6 +69,7 @@ def add_recorded(process: Process, entries: list[Entry]) -> None:
         operation.inputs, operation.outputs, operation.batch = entry.inputs, entry.outputs, entry.p2p_seq
         operation.peer = members[peer] if peer is not None and peer < len(members) else None
         operation.site, operation.thread = _site(process, entry.frames, sites), entry.thread
+        operation.timeout_s = entry.timeout_ms / 1000 if group.on_device and not entry.retired else 0.0
         if not operation.counted_apart:
             group.issued = entry.seq
         group.label, group.numbering = entry.label, "recorder"
@@ -97,7 +98,9 @@ def add_blocked(process: Process, stack: Stack, call: BlockedCall, since_ns: int
     elif call.groups:
         group = call.groups[0]
         operation = Operation(call.name, group.id, None, "blocked", since_ns, peer=call.peer, tag=call.tag)
-        if not has_recorder and not operation.counted_apart:
+        # NCCL's first operation has no entry until its communicator has been created.
+        is_first = group.on_device and not group.issued
+        if (is_first or not has_recorder) and not operation.counted_apart:
             operation.seq = group.issued = 1
         operation.from_python = False
         _append(process, operation, stack)

@@ -39,7 +39,7 @@ class LiveJournal:
         process.tasks = agent_stacks.read_tasks(file) if answered else []
         for name in ("pid", "parent_pid", "role", "stopped_by", "busy_ns", "threads", "pressure", "forked", "command"):
             setattr(process, name, getattr(outside, name))
-        process.environment = outside.environment
+        process.environment, process.gpus = outside.environment, process.gpus or outside.gpus
         process.gil_held = (
             bool(self._question) and not answered and not (process.stopped_by or process.ending or process.leaving_ns)
         )

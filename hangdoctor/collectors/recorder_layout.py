@@ -33,6 +33,7 @@ class RecorderLayout(NamedTuple):
     retired: int
     p2p_seq: int
     frames: int
+    timeout: int
 
 
 _LAYOUT = RecorderLayout(
@@ -60,6 +61,7 @@ _LAYOUT = RecorderLayout(
     retired=504,
     p2p_seq=96,
     frames=8,
+    timeout=184,
 )
 _FINGERPRINTS = {"0fe04cf2d13d0189"}
 _CHECKED_RELEASES = {"2.11", "2.12", "2.13", "2.14", "2.15", "2.16"}

@@ -37,6 +37,7 @@ class Entry(NamedTuple):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     frames: Frames
+    timeout_ms: int = 0
 
 
 class _Head(NamedTuple):
@@ -119,6 +120,7 @@ class RecorderReader:
             inputs=tensors(at.input_dims, at.input_dtypes),
             outputs=tensors(at.output_dims, at.output_dtypes),
             frames=self._frames(word(content, at.traceback)),
+            timeout_ms=word(content, at.timeout),
         )
 
     def _copy(self, address: int) -> list[Entry] | None:

@@ -15,7 +15,7 @@ from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.collectors.discovery import Host, Seen
 from hangdoctor.collectors.host import read_host
 from hangdoctor.collectors.roles import cast, without_ranks
-from hangdoctor.coordinator import close_look, settings
+from hangdoctor.coordinator import close_look, hardware_watch, settings
 from hangdoctor.coordinator.incident import Incident
 from hangdoctor.coordinator.patience import patience_from_history, patience_from_progress
 from hangdoctor.model.diagnosis import Diagnosis
@@ -147,6 +147,7 @@ class Attachment:
         stall_after_s = max(patience_from_history(snapshot.ranks, seconds), chosen.stall_after or 0)
         snapshot.patience = Patience(stall_after_s, True, chosen.phase_budgets)
         snapshot.patience.progress_s = chosen.stall_after or patience_from_progress(snapshot.watched)
+        hardware_watch.note_missing_driver(snapshot)
         snapshot.watched_s, snapshot.name = seconds, close_look.job_name(snapshot)
         return close_look.add_sources(snapshot)
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hangdoctor.model.diagnosis import Diagnosis, Finding
-from hangdoctor.model.snapshot import Process, Snapshot
+from hangdoctor.model.snapshot import Ending, Process, Snapshot
 
 
 def holds_up_job(finding: Finding) -> bool:
@@ -56,6 +56,12 @@ class Recovery(NamedTuple):
     @property
     def text(self) -> str:
         return f"the job has recovered, after about {self.lasted_s:.0f} s"
+
+
+class Aftermath(NamedTuple):
+    """The job has ended with an incident open."""
+
+    endings: dict[int, Ending]
 
 
 class Remark(NamedTuple):

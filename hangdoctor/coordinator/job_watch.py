@@ -10,7 +10,7 @@ from hangdoctor.analysis.ledgers import holds_work_up
 from hangdoctor.collectors import procfs
 from hangdoctor.coordinator import close_look
 from hangdoctor.coordinator.evidence import WATCHED, Evidence, Members
-from hangdoctor.coordinator.incident import Event, Incident, Recovery, holds_up_job
+from hangdoctor.coordinator.incident import Aftermath, Event, Incident, Recovery, holds_up_job
 from hangdoctor.coordinator.pace_watch import PaceWatch
 from hangdoctor.coordinator.patience import WaitHistory
 from hangdoctor.coordinator.settings import Settings
@@ -128,13 +128,15 @@ class JobWatch:
         is_blind = any(rank.is_blind for rank in live)
         return since_look_s >= (min(min(limits) / 5, 1.0 if is_blind else 2.0) if ripe else _ROUTINE_S)
 
-    def tick(self, settings: Settings, interrupted_ns: int) -> Iterator[Event]:
+    def tick(self, settings: Settings, interrupted_ns: int) -> Iterator[Event | Aftermath]:
         now_ns, patience = time.time_ns(), self._patience(settings)
         self._keep_time(patience, now_ns)
         if self._is_due(patience, now_ns):
             self._looked_ns, self._ended_when_looked = now_ns, sum(rank.has_ended for rank in self.watched)
             self.is_over = all(tracked.has_ended for tracked in self.ranks or self.watched)
             yield from self._look(self._patience(settings), interrupted_ns)
+            if self.is_over and self._open_incident and not interrupted_ns:
+                yield Aftermath({t.pid: ending for t in self.watched if (ending := t.read(1).ending)})
         if not self._open_incident and not self._ended_when_looked:
             # The threshold that is learnt grows with the very slowdown that is looked for.
             patience.progress_s = settings.stall_after or SHORTEST_DEFAULT_STALL_S

@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.collectors.deadline import gather, wait_until
 from hangdoctor.collectors.output_tail import RELAYED, read_output
 from hangdoctor.coordinator import actions, missing_agent, run_link, settings
-from hangdoctor.coordinator.incident import Incident, Recovery
+from hangdoctor.coordinator.incident import Aftermath, Incident, Recovery
 from hangdoctor.coordinator.job_watch import JobWatch
 from hangdoctor.coordinator.ras_query import add_ras
 from hangdoctor.coordinator.registry import Registry
 from hangdoctor.journal import coordinator_process, places
+from hangdoctor.model.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from hangdoctor.coordinator.endpoint import Status
@@ -46,6 +48,7 @@ class Coordinator:
         self._hooks: list[subprocess.Popen[bytes]] = []
         self._last_words: str | None = None
         self._status: Status | None = None
+        self._saved: dict[JobWatch, tuple[Path, Snapshot]] = {}
 
     def _settings(self) -> settings.Settings:
         for tracked in self._registry.processes.values():
@@ -96,11 +99,22 @@ class Coordinator:
         gather({tracked: partial(tracked.tell, told) for tracked in listeners}, _CALLBACK_S)
         wait_until(lambda: not waits or not any(tracked.is_being_told for tracked in listeners), _CALLBACK_S)
 
-    def _respond(self, watch: JobWatch, incident: Incident, options: settings.Settings) -> None:
+    def _output_tail(self) -> str:
         files = self._plan.output_files if self._plan else {}
         output = gather({0: lambda: read_output(self._folder, files)}, 1)[0]
+        return output if isinstance(output, str) else ""
+
+    def _add_endings(self, watch: JobWatch, aftermath: Aftermath) -> None:
+        """With the job's last output, which holds what its watchdog said."""
+        bundle, seen = self._saved.get(watch, (None, None))
+        if bundle and seen and gather({0: bundle.exists}, 1)[0] is True:
+            snapshot = msgspec.structs.replace(seen, later_endings=aftermath.endings)
+            incident = Incident(snapshot, diagnose(snapshot))
+            actions.save_again(incident, bundle, self._renderer.summary(incident), self._output_tail(), self._voice.say)
+
+    def _respond(self, watch: JobWatch, incident: Incident, options: settings.Settings) -> None:
         out, summary = os.path.join(self._directory, options.out), self._renderer.summary(incident)
-        tail = output if isinstance(output, str) else ""
+        tail = self._output_tail()
         bundle = actions.save(incident, out, summary, tail, self._voice.say)
         is_hung = incident.diagnosis.state == "hung" and not watch.is_over
         if options.nccl_ras and is_hung:
@@ -115,6 +129,8 @@ class Coordinator:
             self._voice.say(f"the job is left as it is, and its journals stay in {self._folder}")
             return
         self._last_words = f"{incident.diagnosis.findings[0].headline}; see the report above, or {bundle}"
+        if is_hung and not ends_job:
+            self._saved[watch] = bundle, incident.snapshot
         if options.on_hang_exec:
             self._hooks.append(actions.start_hook(options.on_hang_exec, bundle))
         if ends_job:
@@ -140,9 +156,13 @@ class Coordinator:
             for event in () if self._has_killed else watch.tick(options, self._interrupted_ns):
                 if isinstance(event, Incident):
                     self._respond(watch, event, options)
+                elif isinstance(event, Aftermath):
+                    self._add_endings(watch, event)
                 else:
                     self._last_words = None if isinstance(event, Recovery) else self._last_words
                     self._voice.say(event.text)
+            if watch.is_over or not watch.has_open_incident:
+                self._saved.pop(watch, None)
             if watch.is_over:
                 self._registry.retire(watch, self._keep_journals)
         self._publish(options.listen)

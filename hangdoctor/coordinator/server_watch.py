@@ -8,6 +8,7 @@ from hangdoctor.analysis.rules.slowdown import window_s
 from hangdoctor.collectors import procfs
 from hangdoctor.collectors.discovery import Host
 from hangdoctor.collectors.metrics import Endpoint
+from hangdoctor.coordinator import hardware_watch
 from hangdoctor.coordinator.attachment import Attachment, find_job
 from hangdoctor.coordinator.incident import Event, Incident, Recovery, Remark
 from hangdoctor.coordinator.pace_watch import CLEAR_WINDOWS
@@ -44,6 +45,7 @@ class ServerWatch:
         host = Host()
         find_job(host, pids, is_server=True)
         self._started = {pid: host.processes[pid].stat.start_ticks for pid in pids}
+        hardware_watch.this_host()  # an Xid event reaches only those who listened before it
         self._history = WaitHistory()
         self._open: Incident | None = None
         self._stopped_since: dict[int, float] = {}

@@ -11,7 +11,7 @@ from hangdoctor.collectors.journals import Observed, read_journal, save_observed
 from hangdoctor.collectors.oom import OomWatch
 from hangdoctor.collectors.recorder_symbols import TorchNotLoaded, find_recorders
 from hangdoctor.collectors.stack_trail import StackTrail
-from hangdoctor.journal import control, counters, layout, places, records
+from hangdoctor.journal import control, counters, layout, places, records, streams
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.reader import read_identity, read_phases
 from hangdoctor.model.code import Stack, Task
@@ -98,7 +98,7 @@ class TrackedProcess:
         if first or header.posted_phases != before.posted_phases:
             self.phases = read_phases(self.file)
         advanced_ns, self.progress = self.advanced_ns, counters.read_progress(self.file)
-        events = ("tap_events", "mirror_events", "posted_setup")
+        events = ("tap_events", "mirror_events", "stream_events", "posted_setup")
         if first or self.advanced_ns != advanced_ns or any(getattr(header, n) != getattr(before, n) for n in events):
             self.moved_ns, self._trail = time.time_ns(), StackTrail()
             self._read_waits()
@@ -119,6 +119,8 @@ class TrackedProcess:
         blocked = (r for r in tapped if r.flags & (layout.OP_BLOCKING | _WAITS_FOR_WORK) == layout.OP_BLOCKING)
         self.waiting_since_ns = {max(r.entered_ns, r.waited_ns) for r in blocked}
         self.waiting_since_ns |= {r.entered_ns for r in records.read_open(self.file, self.header, tapped=False)[:4]}
+        behind = (stream for stream, _ in streams.read_counts(self.file) if stream.passed < stream.enqueued)
+        self.waiting_since_ns |= {s.moved_ns for s in behind if s.checked_ns - s.moved_ns < _STALE_HEARTBEAT_NS}
 
     def _arm_mirror(self) -> None:
         self._mirror_settled = True

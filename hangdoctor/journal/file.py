@@ -39,6 +39,8 @@ class Header(NamedTuple):
     group_limit: int
     links_full: int
     torch_groups: int
+    stream_limit: int
+    stream_events: int
     posted_identity: int
     posted_exceptions: int
     posted_setup: int

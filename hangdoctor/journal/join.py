@@ -54,6 +54,7 @@ def _match(tapped: list[Operation], entries: list[Operation]) -> tuple[dict[int,
 def _adopt(call: Operation, entries: list[Operation], on_device: bool) -> None:
     if entries[0].name != call.name:
         call.recorded_as = entries[0].name
+    call.timeout_s = entries[0].timeout_s
     # A host backend's recorder retires a send or receive as soon as it is issued.
     if call.state in _NOT_OVER and (on_device or not call.counted_apart):
         states = {entry.state for entry in entries}

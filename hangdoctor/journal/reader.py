@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from hangdoctor.journal import counters, layout, records
+from hangdoctor.journal import counters, layout, records, streams
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.join import join
+from hangdoctor.journal.replays import Replays
 from hangdoctor.model.code import Frames, RaisedError
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.operations import UNNAMED, Group, Operation, OperationState, SetupCall
@@ -24,6 +25,7 @@ class Identity(Struct):
     host: str
     python: str
     torch: str = ""
+    nccl: str = ""
     rank: int | None = None
     world_size: int | None = None
     world: str = ""
@@ -113,7 +115,7 @@ def read_process(
     process.rank, process.world_size = identity.rank, identity.world_size
     process.started_ns, process.leaving_ns = identity.started_ns, identity.leaving_ns
     process.heartbeat_ns, process.target = header.heartbeat_ns, identity.target
-    process.versions = {"python": identity.python} | ({"torch": identity.torch} if identity.torch else {})
+    process.versions = {name: version for name in ("python", "torch", "nccl") if (version := getattr(identity, name))}
     process.exceptions = _read_errors(file, layout.BOARD_EXCEPTIONS)
     if header.exit_ns:
         process.ending = Ending(header.exit_ns, header.exit_status)
@@ -130,6 +132,7 @@ def read_process(
         for group in process.groups:
             group.label = group.label if group.foreign else identity.group_labels.get(group.name, group.label)
         sites = {call.site for call in process.calls} | {note.site for note in process.notes}
+        sites |= {replay.site for replay in process.replays}
         process.sites = {site: file.site(site) for site in sites if site}
     return process
 
@@ -138,15 +141,20 @@ def _read_history(file: JournalFile, process: Process, newest: int | None, hinds
     # Counters, then the mirror: a tapped call is always on record before either shows it.
     header, decoder = file.header(), records.Decoder(file)
     slots = records.read_groups(file, header, process.rank)
-    raw = {tapped: records.read_records(file, tapped, newest) for tapped in (False, True)}
-    groups = {serial: slot.group for serial, slot in slots.items()}
-    entries, calls = (
-        [decoder.operation(record, groups[record.group], tapped) for record in found if record.group in groups]
-        for tapped, found in raw.items()
-    )
-    process.groups = list(groups.values())
-    if not entries and hindsight.read_dump:
-        entries = hindsight.read_dump([group for group in process.groups if not group.foreign])
+    if newest:  # the host may be far ahead of its device
+        newest += sum(max(0, stream.enqueued - stream.passed) for stream, _ in streams.read_counts(file))
+    mirrored, tapped = (records.read_records(file, tapped, newest) for tapped in (False, True))
+    groups, markers = {serial: slot.group for serial, slot in slots.items()}, streams.read_markers(file)
+    entries = [decoder.operation(record, groups[record.group], False) for record in mirrored if record.group in groups]
+    flagged = [(decoder.operation(r, groups[r.group], True), r.flags) for r in tapped if r.group in groups]
+    replays = Replays(file, decoder, groups)
+    replays.read([record for record in tapped if record.flags & layout.OP_REPLAY], markers, newest)
+    flagged = sorted([*flagged, *replays.operations], key=lambda pair: pair[0].entered_ns)
+    calls, in_graphs = [call for call, _ in flagged], {s for s in slots if slots[s].flags & layout.GROUP_IN_GRAPHS}
+    process.groups, process.streams, process.gpus = list(groups.values()), markers.streams, markers.gpus
+    process.graphs, process.replays = list(replays.graphs.values()), replays.replays
+    if not entries and hindsight.read_dump:  # its positions leave replays out
+        entries = hindsight.read_dump([g for g in process.groups if not g.foreign and g.id not in in_graphs])
     counted = {group.id: group.issued for group in process.groups}
     doubtful = layout.GROUP_RACED | layout.GROUP_SELF_COUNTED
     joined = join(
@@ -157,10 +165,14 @@ def _read_history(file: JournalFile, process: Process, newest: int | None, hinds
         unreliable={serial for serial, slot in slots.items() if slot.flags & doubtful},
     )
     foreign = (call for call in calls if groups[call.group].foreign)
-    process.operations = sorted([*joined, *foreign], key=lambda operation: operation.entered_ns)
+    streams.apply_markers(flagged, markers)
+    kept = (op for op in (*joined, *foreign) if op.group not in in_graphs or replays.covers(op))
+    process.operations = sorted(kept, key=lambda operation: operation.entered_ns)
     process.links, process.links_complete = records.read_links(file, slots), not header.links_full
     for slot in slots.values():
-        if slot.group.numbering == "backend":
+        if slot.group.id in in_graphs and slot.group.numbering == "either":
+            slot.group.issued = max(slot.group.issued, counted[slot.group.id])
+        elif slot.group.numbering == "backend":
             _rely_on_counter(process, slot, counted[slot.group.id], hindsight)
 
 

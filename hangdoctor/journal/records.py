@@ -123,7 +123,7 @@ def _state(flags: int) -> OperationState:
     return "unknown" if flags & layout.OP_UNTRACKED else "issued"
 
 
-def _varints(content: bytes) -> Iterator[int]:
+def varints(content: bytes) -> Iterator[int]:
     number = shift = 0
     for byte in content:
         number |= (byte & 0x7F) << shift
@@ -135,7 +135,7 @@ def _varints(content: bytes) -> Iterator[int]:
 
 def _parse_details(content: bytes, dtype_name: Callable[[int], str]) -> Details:
     """Two lists of (dtype, sizes), each closed by 0, then two lists of splits."""
-    numbers = _varints(content)
+    numbers = varints(content)
 
     def sizes() -> tuple[int, ...]:
         return tuple([next(numbers) for _ in range(next(numbers))])
@@ -159,10 +159,12 @@ class Decoder:
     def _tapped_dtype(self, text_id: int) -> str:
         return self._file.string(text_id).removeprefix("torch.")
 
-    def _read_details(self, record: Record, tapped: bool) -> Details:
-        inline = record.details_size <= len(record.details)
+    def details(self, record: Record) -> bytes:
         size = record.details_size
-        content = record.details[:size] if inline else self._file.spilled(record.spill_at, size)
+        return record.details[:size] if size <= len(record.details) else self._file.spilled(record.spill_at, size)
+
+    def _read_details(self, record: Record, tapped: bool) -> Details:
+        content = self.details(record)
         if (tapped, content) not in self._details:
             dtype_name = self._tapped_dtype if tapped else lambda code: torch_names.dtype_by_number(code - 1)
             self._details[tapped, content] = _parse_details(content, dtype_name)
@@ -175,6 +177,7 @@ class Decoder:
         else:
             name, peer = torch_names.parse_profiling_name(name)
         inputs, outputs, input_splits, output_splits = self._read_details(record, tapped)
+        is_watched = group.on_device and not tapped and _state(record.flags) == "issued"
         return Operation(
             name=name,
             group=group.id,
@@ -191,7 +194,7 @@ class Decoder:
             input_splits=input_splits,
             output_splits=output_splits,
             peer=global_rank(group, peer),
-            tag=record.tag,
+            tag=record.tag if tapped else 0,
             reduce_op=torch_names.reduce_op_by_number(record.reduce_op),
             batch=record.batch,
             site=record.site,
@@ -199,4 +202,5 @@ class Decoder:
             thread_name=self._file.string(record.thread_name),
             exception=record.exception,
             parks=bool(record.flags & layout.OP_PARKS),
+            timeout_s=record.tag / 1000 if is_watched else 0.0,
         )

@@ -53,6 +53,14 @@ class Operation(Struct, omit_defaults=True):
     exception: int = 0
     parks: bool = False
     """A worker waits here for its next command."""
+    queued: bool = False
+    """A marker shows that its device has not reached it."""
+    started_ns: int = 0
+    """Since when markers show its device inside it, or inside its replay."""
+    replay_ns: int = 0
+    """When the replay was entered that it is part of."""
+    timeout_s: float = 0.0
+    """Of an unfinished one on a device: when torch's watchdog gives up on it."""
 
     @property
     def counted_apart(self) -> bool:

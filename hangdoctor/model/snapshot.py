@@ -10,6 +10,7 @@ from hangdoctor.model.hardware import Hardware
 from hangdoctor.model.operations import Group, Link, Operation, SetupCall
 from hangdoctor.model.progress import Counters, Progress, Served
 from hangdoctor.model.ras import RasReport
+from hangdoctor.model.streams import Graph, Replay, Stream
 
 Role = Literal["rank", "engine", "launcher", "loader worker", "helper"]
 """An `engine` process has no rank, but reports on the job's work: a scheduler, a driver or an API server."""
@@ -86,6 +87,9 @@ class Process(Struct, omit_defaults=True):
     """In the order issued. The oldest may have been overwritten."""
     links: list[Link] = []
     links_complete: bool = True
+    streams: list[Stream] = []
+    graphs: list[Graph] = []
+    replays: list[Replay] = []
     setup_calls: list[SetupCall] = []
     sites: dict[int, Frames] = {}
     exceptions: list[RaisedError] = []
@@ -167,6 +171,8 @@ class Snapshot(Struct, omit_defaults=True):
     served: Served | None = None
     hardware: list[Hardware] = []
     ras: RasReport | None = None
+    later_endings: dict[int, Ending] = {}
+    """By pid: how the processes ended, if the job never recovered."""
 
     @property
     def ranks(self) -> list[Process]:

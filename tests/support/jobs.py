@@ -181,8 +181,9 @@ class Job:
 
     def diagnosis(self):
         """That of the first bundle, which a fresh analysis must repeat."""
-        fresh = diagnose(self.snapshot())
-        with zipfile.ZipFile(self.bundles[0]) as bundle:
+        kept = shutil.copy(self.wait_for(lambda: self.bundles)[0], self.folder / "first.zip")  # it may be rewritten
+        fresh = diagnose(read_bundle(kept))
+        with zipfile.ZipFile(kept) as bundle:
             assert json.loads(bundle.read("diagnosis.json")) == msgspec.to_builtins(fresh)
         return fresh
 

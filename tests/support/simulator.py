@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.operations import Group, Link, Operation, Tensor
 from hangdoctor.model.snapshot import Ending, Patience, Process, Snapshot
+from hangdoctor.model.streams import Marker, Stream
 
 HALTS = ("absent", "exited", "frozen")
+DEVICE_FAULTS = ("kernel", "hidden wait")
 SLIPS = ("size", "operation", "skip", "extra", "swap")
 START_NS, TICK_NS = 10**18, 10**6
 IN_TORCH = Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 1, "wait")
@@ -33,6 +35,7 @@ class Plan:
     fault: str | None
     seed: int
     on_device: bool = False
+    markers: bool = False
     ring: int = 10_000
     missing_share: float = 0.0
 
@@ -41,7 +44,7 @@ class Player:
     def __init__(self, rank, program, groups):
         self.rank, self.program, self.groups = rank, program, groups
         self.operations, self.counts = [], Counter()
-        self.call = None
+        self.call = self.stops_at = None
 
     def issue(self, now_ns):
         call = self.program[len(self.operations)]
@@ -77,11 +80,14 @@ def _players(plan, chance):
         yield Player(rank, [*itertools.chain(*rounds), Call("barrier", world, 40)], [world, tp, dp])
 
 
-def _plant(fault, program, chance):
+def _plant(fault, player, chance):
+    program = player.program
     at = chance.randrange(len(program) - 1)
     call = program[at]
     if fault in HALTS:
         del program[at:]
+    elif fault in DEVICE_FAULTS:
+        player.stops_at = at
     elif fault == "size":
         program[at] = replace(call, size=call.size + 1)
     elif fault == "operation":
@@ -113,7 +119,7 @@ def _play(players, chance, ticks):
         moved = False
         for player in chance.sample(list(players.values()), len(players)):
             now_ns += TICK_NS
-            if player.call is None and len(player.operations) < len(player.program):
+            if player.call is None and len(player.operations) not in (len(player.program), player.stops_at):
                 player.call, moved = player.issue(now_ns), True
             for member in _meeting(player, players) if player.call else ():
                 member.call, moved = None, True
@@ -122,12 +128,26 @@ def _play(players, chance, ticks):
 
 
 def _run_ahead(player, now_ns, chance):
-    """A device's host goes on enqueueing behind the operation that is stuck."""
-    for ahead in range(min(chance.randint(0, 12), len(player.program) - len(player.operations))):
+    """A device's host goes on enqueueing behind the operation or the kernel that is stuck."""
+    least = player.call is None
+    for ahead in range(min(chance.randint(least, 40), len(player.program) - len(player.operations))):
         player.issue(now_ns + ahead + 1)
     for operation in player.operations:
         if operation.state == "blocked":
             operation.state, operation.awaited = "issued", True
+
+
+def _stream(player, observed_ns):
+    """What markers around each operation would show."""
+    waiting = [op for op in player.operations if op.state != "finished"]
+    stream = Stream(0, 0, 2 * len(player.operations), 2 * (len(player.operations) - len(waiting)))
+    for op in waiting:
+        op.queued = not (op is waiting[0] and player.call)
+        op.started_ns = 0 if op.queued else op.entered_ns
+    if waiting:
+        stream.checked_ns, at_ns = observed_ns, waiting[0].entered_ns
+        stream.stands_before = Marker("after" if player.call else "before", at_ns, at_ns)
+    return stream
 
 
 def _process(player, plan, observed_ns):
@@ -138,6 +158,7 @@ def _process(player, plan, observed_ns):
         for index, key in enumerate(player.groups, 1)
     ]
     process.links = [Link(1, key[1], key[2], 0, count) for key, count in player.counts.items() if len(key) == 3]
+    process.streams = [_stream(player, observed_ns)] if plan.on_device and plan.markers else []
     oldest_kept = len(player.operations) - plan.ring
     process.operations = [op for at, op in enumerate(player.operations) if at >= oldest_kept or op.state != "finished"]
     process.sites = {op.site: (Frame("/app/train.py", op.site, "step"),) for op in process.operations}
@@ -152,11 +173,13 @@ def simulate(plan):
     players = {player.rank: player for player in _players(plan, chance)}
     culprit = chance.choice(sorted(players)) if plan.fault else None
     if plan.fault:
-        _plant(plan.fault, players[culprit].program, chance)
+        _plant(plan.fault, players[culprit], chance)
+    if plan.fault == "hidden wait":  # another rank's kernel waits for the culprit, in a way that is not on record
+        _plant(plan.fault, players[chance.choice(sorted(players.keys() - {culprit}))], chance)
     now_ns = _play(players, chance, 10**9 if plan.fault else chance.randint(1, 40 * plan.steps * len(players)))
     processes = []
     for rank, player in players.items():
-        if plan.on_device and player.call:
+        if plan.on_device and (player.call or len(player.operations) == player.stops_at):
             _run_ahead(player, now_ns, chance)
         process = _process(player, plan, now_ns + (600 * 10**9 if plan.fault else TICK_NS))
         if rank == culprit and plan.fault == "exited":

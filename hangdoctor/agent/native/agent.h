@@ -5,6 +5,7 @@
 #include <frameobject.h>
 
 #include "../../journal/native/writer.h"
+#include "cuda_driver.h"
 
 /* Slow paths, supplied by Python through _core.configure(). */
 struct callbacks {
@@ -40,6 +41,7 @@ int read_arguments(const struct signature *signature, PyObject *const *args, Py_
                    PyObject *keywords, struct arguments *found, struct op *op);
 int store_shapes(const struct arguments *found, struct op *op);
 bool is_traced_tensor(PyObject *tensor);
+int device_of(PyObject *tensor); /* -1 if it does not say */
 void forget_dtypes(void);
 
 /* open_ops.c */
@@ -71,6 +73,7 @@ PyObject *set_method(PyObject *module, PyObject *args);
 int tap_init(void);
 PyObject *make_tap(PyObject *module, PyObject *args);
 void note_backend_counter(int slot, uint64_t counter);
+void catch_up_with_backend(int slot, PyObject *group);
 void forget_groups(void);
 int describe_caller(struct op *op);
 void begin_wait(PyObject *work);
@@ -81,6 +84,29 @@ PyObject *enter_foreign(PyObject *module, PyObject *args);
 PyObject *leave_foreign(PyObject *module, PyObject *args);
 PyObject *wait_foreign(PyObject *module, PyObject *args);
 PyObject *distrust_foreign(PyObject *module, PyObject *args);
+
+/* cuda_driver.c */
+PyObject *follow_cuda(PyObject *module, PyObject *args);
+bool find_current_stream(struct current_stream *found); /* false unless this thread uses CUDA */
+bool is_capturing(CUstream handle);                     /* no GIL */
+void forget_driver(void);
+
+/* markers.c: these let go of the GIL. `device` is the one that the marker is meant for, or -1. */
+bool mark(unsigned kind, uint64_t call_ns, int device);
+bool mark_op(int slot, unsigned kind, int device);
+PyObject *mark_step(PyObject *module, PyObject *args);
+
+/* graphs.c */
+#define MAX_GRAPH_LANES 64
+bool capture_is_open(void);                    /* no GIL */
+int capture_op(int slot, const struct op *op); /* 1 if it is being captured, 0 if it runs, -1 with the job's error */
+/* No GIL. A position of the Flight Recorder's, as the taps count it; 0 if that is no longer known. */
+uint64_t position_with_graphs(const struct group *group, uint64_t recorded, uint64_t at_ns, bool counts_captured);
+PyObject *set_capture(PyObject *module, PyObject *callback);
+PyObject *count_captured(PyObject *module, PyObject *args);
+PyObject *begin_replay(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+PyObject *end_replay(PyObject *module, PyObject *args);
+void forget_graphs(void);
 
 /* counters.c */
 PyObject *report_progress(PyObject *module, PyObject *args);
@@ -93,6 +119,7 @@ void counters_sample(void); /* no GIL */
 PyObject *make_handled_filter(PyObject *module, PyObject *note);
 
 /* pulse.c: no GIL */
+int start_quiet_thread(void *(*run)(void *)); /* returns 0 or an errno */
 int pulse_start(int alarm_signal, int stacks_fd);
 uint32_t pulse_wait_for_question(uint32_t last);
 void pulse_forget(void);

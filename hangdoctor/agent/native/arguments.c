@@ -4,7 +4,7 @@
 #define DTYPE_SLOTS 64
 #define MAX_NESTING 2
 
-static PyObject *shape_name, *dtype_name, *root_name, *reduce_op_name;
+static PyObject *shape_name, *dtype_name, *root_name, *reduce_op_name, *get_device_name;
 static struct { PyObject *dtype; uint32_t text; } dtypes[DTYPE_SLOTS];
 
 int arguments_init(void) {
@@ -12,7 +12,8 @@ int arguments_init(void) {
     dtype_name = PyUnicode_InternFromString("dtype");
     root_name = PyUnicode_InternFromString("rootRank");
     reduce_op_name = PyUnicode_InternFromString("reduceOp");
-    return shape_name && dtype_name && root_name && reduce_op_name ? 0 : -1;
+    get_device_name = PyUnicode_InternFromString("get_device");
+    return shape_name && dtype_name && root_name && reduce_op_name && get_device_name ? 0 : -1;
 }
 
 void forget_dtypes(void) { memset(dtypes, 0, sizeof dtypes); }
@@ -45,6 +46,15 @@ static void read_int(PyObject *value, int32_t *into) {
     if (!PyIndex_Check(value)) return;
     Py_ssize_t number = PyNumber_AsSsize_t(value, NULL);
     if (!PyErr_Occurred()) *into = (int32_t)number;
+}
+
+int device_of(PyObject *tensor) {
+    int32_t device = -1;
+    PyObject *index = tensor && tensor != Py_None ? PyObject_CallMethodNoArgs(tensor, get_device_name) : NULL;
+    if (index) read_int(index, &device);
+    Py_XDECREF(index);
+    ignore_bad_argument();
+    return device;
 }
 
 /* Overloads put an options object, a root or a reduce op in the same place. */

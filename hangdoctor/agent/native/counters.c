@@ -25,6 +25,7 @@ PyObject *report_progress(PyObject *Py_UNUSED(module), PyObject *args) {
     counters->steps += done > 0;
     counters->done = (int64_t)((uint64_t)counters->done + (uint64_t)done);
     if (pending >= 0) counters->pending = pending;
+    if (done > 0) mark(MARKER_STEP, 0, -1);
     Py_RETURN_NONE;
 }
 

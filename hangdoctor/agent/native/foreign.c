@@ -20,11 +20,15 @@ PyObject *enter_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
         describe_caller(&op))
         return NULL;
     struct group *group = &journal->groups[group_slot];
+    int device = group->flags & GROUP_ON_DEVICE ? device_of(tensor) : -1;
+    int captured = PyErr_Occurred() ? -1 : capture_op(group_slot, &op);
+    if (captured) return captured < 0 ? NULL : Py_NewRef(Py_None);
     op.group = group->serial;
     op.seq = op.flags & OP_P2P ? link_advance(op.group, op.name, op.peer, op.tag, 1) : group->issued + 1;
     int slot = open_op(&op);
     if (!(op.flags & OP_P2P)) group->issued = op.seq;
     if (!(op.flags & (OP_P2P | OP_MESSAGE))) group_digest_add(group, op.seq, digest);
+    if (slot >= 0 && group->flags & GROUP_ON_DEVICE) mark_op(slot, MARKER_BEFORE, device);
     return slot < 0 ? Py_NewRef(Py_None) : Py_BuildValue("iiK", group_slot, slot, (unsigned long long)op.id);
 }
 
@@ -39,7 +43,7 @@ PyObject *leave_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     if (failed && op->flags & OP_MESSAGE) op->seq = 0, group->issued--; /* a poll that timed out took no message */
     if (failed || (work == Py_None && !(group->flags & GROUP_ON_DEVICE))) {
         close_op(slot, failed ? OP_FAILED : OP_FINISHED);
-    } else {
+    } else if (work != Py_None || mark_op(slot, MARKER_AFTER, -1)) {
         op->flags &= ~(uint32_t)OP_BLOCKING;
         attach_work(slot, work);
     }

@@ -41,7 +41,7 @@ static bool layout_fits(const struct recorder_layout *layout) {
     const uint32_t *offset = &layout->mutex;
     for (; offset < &layout->entry_size; offset++)
         if (*offset > MAX_HEAD - 32) return false;
-    for (; offset <= &layout->frames; offset++)
+    for (; offset <= &layout->timeout; offset++)
         if (*offset > MAX_ENTRY - 32) return false;
     return layout->entry_size > 0;
 }
@@ -148,6 +148,9 @@ static struct group *describe_entry(struct entry entry, struct op *op) {
     struct group *group = find_group(hash_bytes(group_name, group_name_size), op->entered_ns, on_host);
     if (!group || !memchr(name, ':', name_size)) return NULL;
     op->group = group->serial;
+    op->tag = (int32_t)Py_MIN(word(entry.bytes, layout->timeout), INT32_MAX);
+    /* The backend that came with torch 2.15 is nccl2, and gives a captured operation no number. */
+    if (!(op->flags & OP_P2P)) op->seq = position_with_graphs(group, op->seq, op->entered_ns, !memcmp(name, "nccl:", 5));
     if (name_size > 10 && !memcmp(name + name_size - 10, ":coalesced", 10)) op->flags |= OP_IRREGULAR;
     op->name = intern_text(&mirror.texts, name, name_size);
     if (!was_tapped(op->thread, op->entered_ns)) {

@@ -68,6 +68,8 @@ FUNCTION(open) {
         forget_dtypes();
         forget_open_ops();
         forget_groups();
+        forget_driver();
+        forget_graphs();
         pulse_forget();
         mirror_forget();
     } else {
@@ -138,6 +140,12 @@ FUNCTION(close_group) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(group_serial) {
+    unsigned slot;
+    if (!PyArg_ParseTuple(args, "I", &slot)) return NULL;
+    return PyLong_FromUnsignedLong(journal_is_grown() && slot < GROUP_SLOTS ? journal->groups[slot].serial : 0);
+}
+
 FUNCTION(set_backend_counter) {
     unsigned slot;
     unsigned long long counter;
@@ -163,12 +171,16 @@ FUNCTION(mirror_is_live) {
 static PyMethodDef functions[] = {
     ENTRY(configure), ENTRY(open), ENTRY(grow), ENTRY(start_pulse), ENTRY(wait_for_question), ENTRY(post),
     ENTRY(intern), ENTRY(site), ENTRY(add_group), ENTRY(close_group), ENTRY(set_backend_counter),
-    ENTRY(record_exit), ENTRY(mirror_is_live),
+    ENTRY(group_serial), ENTRY(record_exit), ENTRY(mirror_is_live),
     {"progress", report_progress, METH_VARARGS, NULL}, {"requests", report_requests, METH_VARARGS, NULL},
     {"loop_lag", report_loop_lag, METH_VARARGS, NULL}, {"forget_pending", forget_pending, METH_NOARGS, NULL},
     {"enter", enter_foreign, METH_VARARGS, NULL}, {"leave", leave_foreign, METH_VARARGS, NULL},
     {"wait", wait_foreign, METH_VARARGS, NULL},
     {"distrust_foreign", distrust_foreign, METH_NOARGS, NULL}, {"set_method", set_method, METH_VARARGS, NULL},
+    {"follow_cuda", follow_cuda, METH_VARARGS, NULL}, {"mark_step", mark_step, METH_NOARGS, NULL},
+    {"set_capture", set_capture, METH_O, NULL}, {"count_captured", count_captured, METH_VARARGS, NULL},
+    {"begin_replay", (PyCFunction)(void (*)(void))begin_replay, METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"end_replay", end_replay, METH_VARARGS, NULL},
     {"handled_filter", make_handled_filter, METH_O, NULL},
     {"tap", make_tap, METH_VARARGS, NULL}, {"hook", make_hook, METH_VARARGS, NULL}, {0}};
 

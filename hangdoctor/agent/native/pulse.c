@@ -9,7 +9,7 @@
 #include <sys/syscall.h>
 
 #define BEAT_NS 50000000
-#define STACK_BYTES (512 * 1024)
+#define STACK_BYTES (2048 * 1024) /* untouched pages cost nothing, and the CUDA driver's needs are unknown */
 
 static struct pulse {
     bool started;
@@ -61,13 +61,7 @@ static void *beat(void *unused) {
     return unused;
 }
 
-int pulse_start(int alarm_signal, int stacks_fd) {
-    if (pulse.started) return 0;
-    sem_init(&pulse.question_arrived, 0, 0);
-    pulse.stacks_fd = stacks_fd;
-    if (alarm_signal && !sigaction(alarm_signal, NULL, &pulse.alarm_action) && !fstat(stacks_fd, &pulse.stacks_file))
-        pulse.alarm_signal = alarm_signal;
-
+int start_quiet_thread(void *(*run)(void *)) {
     /* The thread inherits this mask, so none of the job's signals is ever delivered to it. */
     sigset_t all, previous;
     sigfillset(&all);
@@ -77,9 +71,20 @@ int pulse_start(int alarm_signal, int stacks_fd) {
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     pthread_t thread;
-    int error = pthread_create(&thread, &attributes, beat, NULL);
+    int error = pthread_create(&thread, &attributes, run, NULL);
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return error;
+}
+
+int pulse_start(int alarm_signal, int stacks_fd) {
+    if (pulse.started) return 0;
+    sem_init(&pulse.question_arrived, 0, 0);
+    pulse.stacks_fd = stacks_fd;
+    if (alarm_signal && !sigaction(alarm_signal, NULL, &pulse.alarm_action) && !fstat(stacks_fd, &pulse.stacks_file))
+        pulse.alarm_signal = alarm_signal;
+
+    int error = start_quiet_thread(beat);
     pulse.started = !error;
     return error;
 }

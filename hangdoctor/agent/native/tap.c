@@ -71,7 +71,12 @@ static uint64_t backend_counter(PyObject *object, struct group *group) {
 void note_backend_counter(int slot, uint64_t counter) {
     struct group *group = &journal->groups[slot];
     if (group_states[slot].callers || group_states[slot].batch || group->flags & GROUP_SELF_COUNTED) return;
+    if (capture_is_open() && group->flags & GROUP_ON_DEVICE) return;
     if (counter > group->shift + group->issued) group->issued = counter - group->shift;
+}
+
+void catch_up_with_backend(int slot, PyObject *group) {
+    note_backend_counter(slot, backend_counter(group, &journal->groups[slot]));
 }
 
 static int name_thread(struct op *op) {
@@ -112,7 +117,7 @@ static int note_exception_in_flight(struct op *op) {
 
 int describe_caller(struct op *op) { return name_thread(op) || note_exception_in_flight(op) ? -1 : 0; }
 
-struct call { struct op op; int group_slot, slot; uint32_t digest; uint64_t counter; };
+struct call { struct op op; int group_slot, slot, device; bool on_device; uint32_t digest; uint64_t counter; };
 
 /* Sends, receives and monitored barriers are counted apart from the group's collectives. */
 static bool is_counted_apart(const struct op *op) { return op->flags & OP_P2P; }
@@ -134,7 +139,15 @@ static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t
     if (store_shapes(&found, &call->op) || site_of(PyEval_GetFrame(), &call->op.site, &call->digest) ||
         describe_caller(&call->op))
         return -1;
-    return 1;
+    call->on_device = journal->groups[call->group_slot].flags & GROUP_ON_DEVICE;
+    if (!call->on_device) return 1;
+    call->op.tag = 0; /* NCCL ignores tags */
+    call->device = device_of(found.first_tensor);
+    if (PyErr_Occurred()) return -1;
+    struct op described = call->op;
+    if (group_states[call->group_slot].batch) described.flags |= OP_IRREGULAR;
+    int captured = capture_op(call->group_slot, &described);
+    return captured < 0 ? -1 : !captured;
 }
 
 static void enter_call(PyObject *object, struct call *call) {
@@ -145,13 +158,14 @@ static void enter_call(PyObject *object, struct call *call) {
     op->group = group->serial;
     op->batch = group_states[call->group_slot].batch;
     if (is_counted_apart(op)) {
-        if (group->flags & GROUP_ON_DEVICE) op->tag = 0; /* NCCL ignores tags */
         op->seq = link_advance(op->group, op->name, op->peer, op->tag, 1);
     } else if (!op->batch) {
         op->seq = call->counter - group->shift + 1;
     }
     call->slot = open_op(op);
     if (op->seq && !is_counted_apart(op)) group->issued = op->seq;
+    /* The members of a batch are launched together, when it ends. */
+    if (call->on_device && call->slot >= 0 && !op->batch) mark_op(call->slot, MARKER_BEFORE, call->device);
 }
 
 /* Returns false for a call that torch rejected before it took a position. */
@@ -179,12 +193,11 @@ static void leave_call(PyObject *object, struct call *call, PyObject *work) {
     struct op *op = call->slot < 0 ? NULL : op_returned(call->slot, call->op.id);
     if (!op) return;
     if (!positioned) op->seq = 0;
-    bool on_device = journal->groups[call->group_slot].flags & GROUP_ON_DEVICE;
     if (!work) {
         close_op(call->slot, OP_FAILED);
-    } else if (work == Py_None && !on_device && !op->batch) {
+    } else if (work == Py_None && !call->on_device && !op->batch) {
         close_op(call->slot, OP_FINISHED);
-    } else {
+    } else if (work != Py_None || mark_op(call->slot, MARKER_AFTER, call->device)) {
         op->flags &= ~(uint32_t)OP_BLOCKING;
         if (!op->batch) attach_work(call->slot, work);
     }
@@ -213,7 +226,7 @@ static PyObject *call_batch_edge(struct wrapper *self, PyObject *const *args, si
     struct group *group = &journal->groups[slot];
     uint64_t counter = backend_counter(args[0], group);
     PyObject *work = PyObject_Vectorcall(self->original, args, flagged, keywords);
-    group->shift += backend_counter(args[0], group) - counter;
+    if (!capture_is_open() || !(group->flags & GROUP_ON_DEVICE)) group->shift += backend_counter(args[0], group) - counter;
     uint32_t ended = group_states[slot].batch;
     group_states[slot].batch = starts && work ? ++last_batch : 0;
     if (ended && work) attach_batch(ended, starts ? Py_None : work);
@@ -248,8 +261,10 @@ void begin_wait(PyObject *work) {
 
 /* On a device, a wait only orders streams: it says nothing of the operation's end. */
 void end_wait(PyObject *work, bool failed) {
-    FOR_EACH_SLOT(slot, work)
-        close_op(slot, failed ? OP_FAILED : is_on_device(&journal->tap_open[slot]) ? OP_AWAITED | OP_UNTRACKED : OP_FINISHED);
+    FOR_EACH_SLOT(slot, work) {
+        if (failed || !is_on_device(&journal->tap_open[slot])) close_op(slot, failed ? OP_FAILED : OP_FINISHED);
+        else if (mark_op(slot, MARKER_WAIT, -1)) close_op(slot, OP_AWAITED | OP_UNTRACKED);
+    }
 }
 
 static PyObject *call_wait(PyObject *callable, PyObject *const *args, size_t flagged, PyObject *keywords) {

@@ -95,6 +95,8 @@ def _advancing(subject: Subject) -> Explanation | None:
         return None
     if _keeps_gil(subject) or _collects_garbage(subject) or activity.waits_for_input(subject.job, subject.rank):
         return None
+    if activity.waits_for_its_device(subject.job, subject.rank, stack):  # such a wait spins
+        return None
     places = len({*stack.earlier, *stack.frames[:1]})
     seen = f"advancing, at {places} places in {len(stack.earlier) + 1} looks" if stack.has_moved else "running"
     return Explanation(
@@ -116,6 +118,15 @@ def _native_call(subject: Subject) -> Explanation | None:
     return Explanation(f"{subject.name} is in a native call{kernel}: {', under '.join(shown)}.")
 
 
+def _device(subject: Subject) -> Explanation | None:
+    if subject.rank.has_ended or not activity.waits_for_its_device(subject.job, subject.rank, subject.stack):
+        return None
+    return Explanation(
+        f"{subject.name} waits there for its device: for a kernel, or for communication that is not on record.",
+        "Rerun with CUDA_LAUNCH_BLOCKING=1, which stops the host at the kernel that does not finish.",
+    )
+
+
 def _left_the_step(subject: Subject) -> Explanation | None:
     operations = [op for op in subject.process.operations if not (op.parks and op.state == "blocked")]
     if subject.rank.has_ended or not operations or not activity.waits_for_input(subject.job, subject.rank):
@@ -128,5 +139,5 @@ def _left_the_step(subject: Subject) -> Explanation | None:
 
 
 RULES = (_garbage_collection, _gil, _event_loop, _compiling)
-RANK_RULES = (_advancing, _native_call)
+RANK_RULES = (_advancing, _native_call, _device)
 STEP_RULES = (_left_the_step,)

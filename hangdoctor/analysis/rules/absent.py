@@ -5,6 +5,7 @@ from enum import Enum
 
 from hangdoctor.analysis import activity, habits
 from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.device_state import standstills
 from hangdoctor.analysis.drafts import Draft, standing_frame
 from hangdoctor.analysis.ends import timed_out
 from hangdoctor.analysis.explanations import explain_ranks
@@ -41,6 +42,8 @@ def sinks(graph: WaitGraph) -> dict[int, list[Wait]]:
     for number, rank in graph.job.ranks.items():
         end = graph.ends.get(number)
         if number in graph.stopped or (end and end.standing in ("cause", "clean")) or graph.is_blocked(number):
+            continue
+        if standstills(rank.process):  # its host is not what is late
             continue
         if (not graph.waits[number] or number in in_knots) and (claims := _claims_on(graph, rank)):
             found[number] = claims
@@ -81,8 +84,8 @@ def _is_starting_up(wait: Wait) -> bool:
 
 def judge(graph: WaitGraph, rank: Rank, claims: list[Wait]) -> Lateness:
     job = graph.job
-    if any(wait.failed and timed_out(wait.rank) for wait in claims):
-        return Lateness.ABSENT  # the job itself has given up on it
+    if any((wait.failed and timed_out(wait.rank)) or graph.nears_timeout(wait) for wait in claims):
+        return Lateness.ABSENT  # the job itself gives up on it
     if has_finished(rank) and any(wait.failed for wait in claims):  # its exit is about to tell more
         quiet_s = job.age_s(rank, max(rank.process.leaving_ns, activity.last_active_ns(rank, None)))
         return Lateness.IN_TIME if quiet_s < job.patience_s(rank) and not rank.has_ended else Lateness.ABSENT

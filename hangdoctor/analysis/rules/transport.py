@@ -11,6 +11,7 @@ from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.operations import UNNAMED
 from hangdoctor.model.ranges import name_ranks
+from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
 
 _SETTINGS = "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
 
@@ -21,6 +22,8 @@ def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
         return False
     if wait.group and wait.group.shows_only_waiting:  # as a healthy job's hosts do most of the time
         return False
+    if wait.is_in_replay and any(graph.needed_by(other) for other in graph.all_waits() if not other.is_parked):
+        return False  # a member may stand at another of the graph's operations
     inside = [job.ranks[number] for number in wait.needs.inside]
     theirs = [other for rank in inside for other in graph.waits[rank.number]]
     if any(graph.needed_by(other) and other.since_ns < wait.since_ns and not other.background for other in theirs):
@@ -32,7 +35,12 @@ def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
     last_ns = max([wait.since_ns, *(_arrival_ns(wait, rank) for rank in inside)])
     on_host = wait.group is not None and not wait.group.first_view.on_device
     moving_data = on_host and any(activity.is_busy(job, rank) for rank in [wait.rank, *inside])
-    return job.age_s(wait.rank, last_ns) >= job.patience_s(wait.rank) and not moving_data
+    patience_s = job.patience_s(wait.rank)
+    sets_up_nccl = wait.may_create_communicator or (wait.operation is None and "nccl" in wait.rank.process.versions)
+    if sets_up_nccl and not job.snapshot.patience.chosen_by_user:  # that takes long on a healthy cluster too
+        patience_s = max(patience_s, LONGEST_DEFAULT_STALL_S)
+    is_overdue = job.age_s(wait.rank, last_ns) >= patience_s or graph.nears_timeout(wait)
+    return is_overdue and not moving_data
 
 
 def _arrival_ns(wait: Wait, rank: Rank) -> int:
@@ -43,7 +51,7 @@ def _arrival_ns(wait: Wait, rank: Rank) -> int:
         halves = (op for op in rank.process.operations if op.counted_apart and op.seq in (operation.seq, None))
         return max((op.entered_ns for op in halves), default=0)
     theirs = wait.group.collectives[rank.number].get(operation.seq or 0)
-    return theirs.entered_ns if theirs else 0
+    return max(theirs.entered_ns, theirs.started_ns) if theirs else 0
 
 
 def _add_hardware(draft: Draft, job: Job, on_device: bool) -> None:

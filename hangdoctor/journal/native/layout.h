@@ -18,6 +18,8 @@
 #define TEXT_BYTES (512 * 1024)
 #define RECORDER_SOURCES 4
 #define SAMPLE_SLOTS 640
+#define STREAM_SLOTS 8
+#define MARKER_SLOTS 512
 
 enum { BOARD_IDENTITY, BOARD_EXCEPTIONS, BOARD_SETUP, BOARD_PHASES, BOARD_NOTES, BOARD_HANDLED, BOARD_COUNT };
 enum { MIRROR_WAITING, MIRROR_LIVE, MIRROR_UNREADABLE };
@@ -34,16 +36,29 @@ enum {
     OP_IRREGULAR = 64, /* backends disagree on how many positions it takes */
     OP_PARKS = 128,    /* a worker waits here for its next command */
     OP_MESSAGE = 256,  /* one end of a queue */
+    OP_REPLAY = 512,   /* of a CUDA graph; details has its number, count and contents, then each lane's first position */
+    OP_MARKED_BEFORE = 1024,
+    OP_MARKED_AFTER = 2048, /* on the stream that runs it */
+    OP_MARKED_WAIT = 4096,  /* on a stream that waits for it */
 };
 
-enum { GROUP_ON_DEVICE = 1, GROUP_SELF_COUNTED = 2, GROUP_RACED = 4, GROUP_FOREIGN = 8, GROUP_QUEUE = 16 };
+enum { MARKER_BEFORE, MARKER_AFTER, MARKER_WAIT, MARKER_STEP };
+
+enum {
+    GROUP_ON_DEVICE = 1,
+    GROUP_SELF_COUNTED = 2,
+    GROUP_RACED = 4,
+    GROUP_FOREIGN = 8,
+    GROUP_QUEUE = 16,
+    GROUP_IN_GRAPHS = 32, /* its positions count replayed operations, and not captured ones */
+};
 
 /* Byte offsets into torch's FlightRecorder and its Entry; the order is recorder_layout.py's. */
 struct recorder_layout {
     uint32_t mutex, entries, max_entries, next, id, epoch;
     uint32_t entry_size, entry_id, entry_epoch, group_name, collective_seq, name, traceback;
     uint32_t created, is_p2p, input_dims, input_dtypes, output_dims, output_dtypes, sizes;
-    uint32_t thread, retired, p2p_seq, frames;
+    uint32_t thread, retired, p2p_seq, frames, timeout;
 };
 
 /* The only part that the coordinator writes. */
@@ -93,6 +108,7 @@ struct header {
     uint32_t tap_open_limit, mirror_open_limit; /* slots ever used, so that polling reads little */
     uint32_t group_limit, links_full;
     uint64_t torch_groups;
+    uint64_t stream_limit, stream_events;
     uint64_t posted[BOARD_COUNT];
     struct counters counters;
 };
@@ -105,7 +121,7 @@ struct op {
     uint64_t entered_ns, returned_ns, waited_ns, finished_ns;
     uint64_t spill_at;
     uint32_t flags, name, group, site, thread_name, exception;
-    int32_t peer, tag;
+    int32_t peer, tag; /* the mirror's tag is the timeout, in milliseconds */
     int16_t reduce_op;
     uint16_t details_size;
     uint32_t batch; /* taps: the coalesced batch, or 0; mirror: the recorder's p2p_seq_id */
@@ -130,6 +146,22 @@ struct link {
     uint64_t count;
 };
 
+/* The issuing thread writes the first three fields and `enqueued`, and the querying thread the rest. */
+struct stream {
+    uint64_t handle;
+    uint8_t uuid[16];
+    int32_t device, error;
+    uint64_t enqueued, passed; /* serials of markers */
+    uint64_t moved_ns, checked_ns;
+    uint64_t query_ns; /* when the query began that has not returned yet */
+};
+
+struct marker {
+    uint64_t serial, at_ns;
+    uint64_t call_ns; /* when its operation was entered */
+    uint64_t kind;
+};
+
 /* A board is a ring of JSON posts. Each slot starts with this. */
 struct post {
     uint64_t serial;
@@ -147,6 +179,8 @@ struct journal {
     char notes[256][512];
     char handled[16][2048];
     struct sample samples[SAMPLE_SLOTS];
+    struct stream streams[STREAM_SLOTS];
+    struct marker markers[STREAM_SLOTS][MARKER_SLOTS];
     struct group groups[GROUP_SLOTS];
     struct link links[LINK_SLOTS];
     struct op tap_open[OPEN_SLOTS];
@@ -160,5 +194,6 @@ struct journal {
 _Static_assert(sizeof(struct op) == 192, "op size is part of the format");
 _Static_assert(sizeof(struct group) == 512, "group size is part of the format");
 _Static_assert(sizeof(struct sample) == 160, "sample size is part of the format");
+_Static_assert(sizeof(struct stream) == 72, "stream size is part of the format");
 _Static_assert(sizeof(struct link) == 24, "link size is part of the format");
 _Static_assert(offsetof(struct control, sources) == 24, "control is part of the format");

@@ -1,0 +1,146 @@
+/* CUDA graphs. A captured operation takes no position; each replay takes one for every operation of its graph. */
+#include "agent.h"
+
+#define LOG_SLOTS 4096
+
+static PyObject *on_captured; /* Python's, while a capture is open */
+
+/* What graphs have added to the Flight Recorder's positions, and what that was before each recent change. */
+struct counts { uint64_t serial, replayed, captured; };
+static struct counts counts[GROUP_SLOTS];
+static struct { uint64_t at_ns; struct counts before; } changes[LOG_SLOTS];
+static uint64_t changed;
+
+void forget_graphs(void) {
+    on_captured = NULL, changed = 0;
+    memset(counts, 0, sizeof counts);
+}
+
+bool capture_is_open(void) { return OBSERVE(on_captured); }
+
+static void count(int slot, uint64_t replayed, uint64_t captured) {
+    struct group *group = &journal->groups[slot];
+    if (counts[slot].serial != group->serial) counts[slot] = (struct counts){.serial = group->serial};
+    changes[changed % LOG_SLOTS].at_ns = now_ns();
+    changes[changed % LOG_SLOTS].before = counts[slot];
+    PUBLISH(changed, changed + 1);
+    PUBLISH(counts[slot].replayed, counts[slot].replayed + replayed);
+    PUBLISH(counts[slot].captured, counts[slot].captured + captured);
+    PUBLISH(group->flags, group->flags | GROUP_IN_GRAPHS);
+    group->shift += captured - replayed;
+    group->issued += replayed;
+}
+
+uint64_t position_with_graphs(const struct group *group, uint64_t recorded, uint64_t at_ns, bool counts_captured) {
+    if (!(OBSERVE(group->flags) & GROUP_IN_GRAPHS)) return recorded;
+    const struct counts *now = &counts[group - journal->groups];
+    struct counts then = {group->serial, OBSERVE(now->replayed), OBSERVE(now->captured)};
+    uint64_t newest = OBSERVE(changed), at = newest;
+    for (; at && changes[(at - 1) % LOG_SLOTS].at_ns > at_ns; at--) {
+        if (newest - at > LOG_SLOTS / 2) return 0;
+        if (changes[(at - 1) % LOG_SLOTS].before.serial == group->serial) then = changes[(at - 1) % LOG_SLOTS].before;
+    }
+    return recorded + then.replayed - (counts_captured ? then.captured : 0);
+}
+
+PyObject *set_capture(PyObject *Py_UNUSED(module), PyObject *callback) {
+    PyObject *previous = on_captured;
+    PUBLISH(on_captured, callback == Py_None ? NULL : Py_NewRef(callback));
+    Py_XDECREF(previous);
+    Py_RETURN_NONE;
+}
+
+PyObject *count_captured(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned slot;
+    unsigned long long steps;
+    if (!PyArg_ParseTuple(args, "IK", &slot, &steps)) return NULL;
+    if (journal_is_grown() && slot < GROUP_SLOTS) count((int)slot, 0, steps);
+    Py_RETURN_NONE;
+}
+
+int capture_op(int slot, const struct op *op) {
+    struct group *group = &journal->groups[slot];
+    struct current_stream current;
+    if (!on_captured || !(group->flags & GROUP_ON_DEVICE)) return 0;
+    bool runs_now = false;
+    if (find_current_stream(&current)) {
+        Py_BEGIN_ALLOW_THREADS
+        runs_now = !is_capturing(current.handle);
+        Py_END_ALLOW_THREADS
+    }
+    if (runs_now || !on_captured) {
+        if (!(group->flags & GROUP_SELF_COUNTED)) group->flags |= GROUP_RACED; /* its step would pass for a captured one */
+        return 0;
+    }
+    PyObject *callback = Py_NewRef(on_captured);
+    Py_ssize_t size = op->details_size <= INLINE_DETAILS ? op->details_size : 0;
+    PyObject *done = PyObject_CallFunction(callback, "iIIIIiiiy#", slot, group->serial, op->name, op->site, op->flags,
+                                           op->peer, op->tag, op->reduce_op, op->details, size);
+    Py_DECREF(callback);
+    Py_XDECREF(done);
+    return !done && absorb_error() ? -1 : 1;
+}
+
+/* A lane is a group's collectives, or one of its links. Returns the first position that this replay takes, or 0. */
+static uint64_t advance_lane(PyObject *lane) {
+    int slot, peer, tag, taken;
+    unsigned serial, link_name;
+    PyObject *reference;
+    if (!PyArg_ParseTuple(lane, "iIIiiiO", &slot, &serial, &link_name, &peer, &tag, &taken, &reference)) return 0;
+    if ((unsigned)slot >= GROUP_SLOTS || journal->groups[slot].serial != serial) return 0;
+    if (link_name) {
+        uint64_t last = link_advance(serial, link_name, peer, tag, taken);
+        return last ? last - (uint64_t)taken + 1 : 0;
+    }
+    PyObject *group = reference == Py_None ? Py_NewRef(Py_None) : PyObject_CallNoArgs(reference);
+    if (group && group != Py_None) catch_up_with_backend(slot, group);
+    Py_XDECREF(group);
+    count(slot, (uint64_t)taken, 0);
+    return journal->groups[slot].issued - (uint64_t)taken + 1;
+}
+
+/* The graph's `_hangdoctor` is [number, contents, lanes, replays], as graphs.py made it. */
+static int describe_replay(PyObject *graph, struct op *op) {
+    static struct details details;
+    uint64_t firsts[MAX_GRAPH_LANES];
+    PyObject *known = PyObject_GetAttrString(graph, "_hangdoctor");
+    if (!known) { /* it was captured before the agent started */
+        PyErr_Clear();
+        return 0;
+    }
+    PyObject *lanes = PyList_GET_ITEM(known, 2);
+    Py_ssize_t used = Py_MIN(PyTuple_GET_SIZE(lanes), MAX_GRAPH_LANES);
+    for (Py_ssize_t i = 0; i < used; i++) firsts[i] = PyErr_Occurred() ? 0 : advance_lane(PyTuple_GET_ITEM(lanes, i));
+    PyObject *replays = PyLong_FromLongLong(PyLong_AsLongLong(PyList_GET_ITEM(known, 3)) + 1);
+    if (replays) PyList_SetItem(known, 3, replays);
+    details_reset(&details);
+    for (int item = 0; item < 4; item++)
+        if (item != 2) details_add(&details, (uint64_t)PyLong_AsLongLong(PyList_GET_ITEM(known, item)));
+    for (Py_ssize_t i = 0; i < used; i++) details_add(&details, firsts[i]);
+    details_store(&details, op);
+    Py_DECREF(known);
+    return PyErr_Occurred() ? absorb_error() : 0;
+}
+
+PyObject *begin_replay(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count, PyObject *Py_UNUSED(keywords)) {
+    struct op op = {.flags = OP_REPLAY | OP_BLOCKING, .peer = -1, .reduce_op = -1};
+    uint32_t digest;
+    if (!count || !journal_is_grown()) Py_RETURN_NONE;
+    if (site_of(PyEval_GetFrame(), &op.site, &digest) || describe_caller(&op) || describe_replay(args[0], &op)) return NULL;
+    int slot = open_op(&op);
+    if (slot < 0 || !mark_op(slot, MARKER_BEFORE, -1)) Py_RETURN_NONE;
+    return Py_BuildValue("iK", slot, (unsigned long long)op.id);
+}
+
+PyObject *end_replay(PyObject *Py_UNUSED(module), PyObject *args) {
+    int slot;
+    unsigned long long id;
+    PyObject *begun, *error;
+    if (!PyArg_ParseTuple(args, "OO", &begun, &error)) return NULL;
+    if (begun == Py_None) Py_RETURN_NONE;
+    if (!PyArg_ParseTuple(begun, "iK", &slot, &id)) return NULL;
+    if ((unsigned)slot >= OPEN_SLOTS || !op_returned(slot, id)) Py_RETURN_NONE;
+    if (error != Py_None) close_op(slot, OP_FAILED);
+    else if (mark_op(slot, MARKER_AFTER, -1)) close_op(slot, OP_AWAITED | OP_UNTRACKED);
+    Py_RETURN_NONE;
+}

@@ -1,0 +1,90 @@
+"""Corrects what the Flight Recorder says of a device, and finds a stream that has stopped in its own work."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hangdoctor.analysis.signatures import needs_everyone
+from hangdoctor.model.operations import UNNAMED, Group, Operation
+from hangdoctor.model.snapshot import Process
+from hangdoctor.model.streams import Marker, Stream
+
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_NOTICEABLE_S = 0.5
+
+
+def group_key(view: Group) -> object:
+    """A name alone is not enough: ranks that count groups differently give one name to two."""
+    return view.generation, view.name, view.backend, view.members
+
+
+def _on_device(process: Process) -> dict[int, Group]:
+    return {view.id: view for view in process.groups if view.on_device}
+
+
+def settled(processes: list[Process]) -> list[Process]:
+    """Only torch's watchdog retires an entry, and it may be stuck or switched off."""
+    entered_by_all: dict[object, int] = {}
+    for process in processes:
+        views = _on_device(process)
+        for op in process.operations if views else ():
+            view = views.get(op.group)
+            if view and view.exact and op.seq and op.state == "finished" and needs_everyone(op):
+                entered_by_all[group_key(view)] = max(entered_by_all.get(group_key(view), 0), op.seq)
+    return [_settle(process, entered_by_all) if _on_device(process) else process for process in processes]
+
+
+def _settle(process: Process, entered_by_all: dict[object, int]) -> Process:
+    views = _on_device(process)
+    has_watchdog = not any(process.environment.get(name) == "1" for name in _BLOCKING_WAIT)
+    is_fatal = has_watchdog and process.environment.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
+
+    def settle(op: Operation) -> Operation:
+        view = views.get(op.group)
+        op = op if is_fatal or not op.timeout_s else replace(op, timeout_s=0.0)
+        if view is None or op.state != "issued" or op.queued or op.started_ns or view.foreign:
+            return op
+        if view.exact and not op.counted_apart and 0 < (op.seq or 0) < entered_by_all.get(group_key(view), 0):
+            return replace(op, state="finished")
+        return op if has_watchdog else replace(op, state="unknown")
+
+    return replace(process, operations=[settle(op) for op in process.operations])
+
+
+class Halt(NamedTuple):
+    stream: Stream
+    marker: Marker
+    since_ns: int
+
+    @property
+    def lasted_s(self) -> float:
+        return (self.stream.checked_ns - self.since_ns) / 1e9
+
+
+def standstills(process: Process) -> list[Halt]:
+    """Streams that have not reached their next marker for a while, the oldest first."""
+    found = (
+        Halt(s, s.stands_before, max(s.moved_ns, s.stands_before.at_ns)) for s in process.streams if s.stands_before
+    )
+    return sorted((halt for halt in found if halt.lasted_s >= _NOTICEABLE_S), key=lambda halt: halt.marker.at_ns)
+
+
+def _may_wait_for(halt: Halt, operations: Iterable[Operation]) -> bool:
+    passed = halt.stream.last_passed
+    passed_ns = (passed.call_ns if passed.kind == "before" else passed.at_ns) if passed else 0
+    for op in (op for op in operations if not op.queued and op.state not in ("finished", "failed")):
+        is_in_between = op.state != "unknown" or op.entered_ns >= passed_ns
+        if (op.name == UNNAMED and not op.replay_ns) or (is_in_between and op.entered_ns <= halt.marker.at_ns):
+            return True
+    return False
+
+
+def own_halt(process: Process) -> Halt | None:
+    """A standstill that no recorded operation can explain."""
+    views, replays = _on_device(process), {replay.entered_ns for replay in process.replays}
+    for halt in standstills(process)[:1]:
+        is_inside = halt.marker.kind == "after" and halt.marker.call_ns not in replays
+        if not is_inside and not _may_wait_for(halt, (op for op in process.operations if op.group in views)):
+            return halt
+    return None

@@ -1,0 +1,144 @@
+"""`device`: a rank enqueued the work, and its device never finished it.
+
+A GPU that spins, or a driver that does not answer, is as often a victim's. So neither names a culprit.
+"""
+
+from collections.abc import Iterator
+
+from hangdoctor.analysis import activity, device_words
+from hangdoctor.analysis import vocabulary as words
+from hangdoctor.analysis.device_state import standstills
+from hangdoctor.analysis.drafts import Draft
+from hangdoctor.analysis.explanations import Explanation
+from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.hardware import gpu_faults, gpu_state
+from hangdoctor.analysis.job import Job, Rank
+from hangdoctor.analysis.ledgers import ledgers
+from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
+from hangdoctor.model.streams import FATAL_ERRORS
+
+_MAX_EXPLAINED = 4
+_ADVICE = (
+    "Find the kernel with `cuda-gdb -batch -p PID -ex 'info cuda kernels'`, or rerun with CUDA_LAUNCH_BLOCKING=1. "
+    "Check `nvidia-smi` and `dmesg` for Xid errors."
+)
+
+
+def _faults(job: Job, member: Rank) -> list[Explanation]:
+    errors = [FATAL_ERRORS.get(stream.error, stream.error) for stream in member.process.streams if stream.error]
+    said = [Explanation(f"The CUDA driver of {member.name} reports {error}.") for error in errors[:1]]
+    return [*gpu_faults(job, member), *said]
+
+
+def _unanswered_s(job: Job, member: Rank) -> float:
+    return max((job.age_s(member, s.query_ns) for s in member.process.streams if s.query_ns), default=0.0)
+
+
+def _is_left_behind(wait: Wait) -> bool:
+    """Every other member has finished the operation."""
+    op, group = wait.operation, wait.group
+    if op is None or group is None or op.counted_apart or len(group.members) < 2:
+        return False
+    others = [theirs for number, theirs in group.at(op.seq or 0).items() if number != wait.rank.number]
+    return len(others) + 1 == len(group.members) and all(theirs.state == "finished" for theirs in others)
+
+
+def _unfinished(graph: WaitGraph) -> list[Wait]:
+    """Overdue waits on a device that lack no rank."""
+    on_device = (w for w in graph.all_waits() if w.group and w.group.first_view.on_device and not w.failed)
+    lacking_none = (w for w in on_device if not (w.needs.missing or w.needs.unknown or w.background))
+    return [w for w in lacking_none if graph.is_overdue(w) and not (w.group and w.group.shows_only_waiting)]
+
+
+def _halted(graph: WaitGraph, is_stalled: bool) -> dict[Rank, float]:
+    """Devices that stand in no wait, with for how long. With nobody held up, that may be one long kernel."""
+    job, found = graph.job, {}
+    for member in (m for m in job.members.values() if not graph.is_blocked(m.number)):
+        end = graph.ends.get(member.number)
+        for halt in standstills(member.process)[:1] if end is None or end.standing != "clean" else ():
+            lasted_s = min(halt.lasted_s, job.age_s(member, halt.since_ns))
+            claims = [wait for wait in graph.waits_on([member.number]) if graph.is_overdue(wait, member)]
+            is_wanted = claims or job.snapshot.patience.chosen_by_user or job.budget_s(member)
+            patience_s = job.patience_s(member) if is_wanted else LONGEST_DEFAULT_STALL_S
+            if job.snapshot.watched_s and not claims:  # the threshold of `attach` is only as long as its look
+                patience_s = max(patience_s, LONGEST_DEFAULT_STALL_S)
+            if lasted_s >= (job.progress_s / 2 if is_stalled else patience_s) or any(map(graph.nears_timeout, claims)):
+                found[member] = lasted_s
+    return found
+
+
+def _stands_alone(graph: WaitGraph, suspect: Rank) -> bool:
+    """Any other rank that is stuck out of sight may be what its kernel waits for."""
+    job = graph.job
+    others = [rank for rank in job.ranks.values() if rank is not suspect]
+    if not others:
+        return job.world_size <= 1
+    accounted = (
+        graph.is_blocked(rank.number) or (not standstills(rank.process) and activity.waits_for_input(job, rank))
+        for rank in others
+    )
+    return bool(graph.waits_on([suspect.number])) and all(accounted)
+
+
+def _what(member: Rank, behind: dict[Rank, Wait]) -> str:
+    if wait := behind.get(member):
+        return f"never finished {words.numbered(member, wait.call)}{words.on_group(wait.group)}, which its peers did"
+    halts = standstills(member.process)
+    return f"stopped {device_words.halt_words(member, halts[0])}" if halts else "never finished its work"
+
+
+def _draft(graph: WaitGraph, suspects: list[Rank], blamed: bool, what: str, waits: list[Wait]) -> Draft:
+    job, numbers = graph.job, [member.number for member in suspects]
+    claims = [*graph.waits_on(numbers), *waits]
+    onsets = [halt.since_ns for member in suspects for halt in standstills(member.process)]
+    onset_ns = min([*onsets, *(wait.since_ns for wait in claims)], default=0)
+    involved = {*numbers, *(wait.rank.number for wait in waits)}
+    headline = f"the device of {words.name_members(job, numbers)} {what}"
+    draft = Draft("device", "likely" if blamed else "possible", numbers if blamed else [], involved, onset_ns, headline)
+    own = [wait for wait in waits if wait.rank in suspects and _is_left_behind(wait)]
+    for wait in [*own, *claims][:1]:
+        draft.group, draft.divergences = wait.group, [{wait.rank.number: wait.call}]
+    for member in suspects[:_MAX_EXPLAINED]:
+        draft.explain(_faults(job, member))
+        if state := gpu_state(job, member):
+            draft.evidence.append(f"On {member.name}, {state}.")
+    draft.advice.append(_ADVICE)
+    return draft
+
+
+def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
+    job = graph.job
+    if explained or graph.crashed or graph.stopped:
+        return
+    has_streams = any(member.process.streams for member in job.members.values())
+    is_stalled = (has_streams or bool(job.snapshot.hardware)) and any(ledger.is_stalled for ledger in ledgers(job))
+    waits, halted = _unfinished(graph), _halted(graph, is_stalled)
+    if not (waits or halted or is_stalled):
+        return
+    behind = {wait.rank: wait for wait in waits if _is_left_behind(wait)}
+    suspects = list(dict.fromkeys([*halted, *behind]))
+    silent = [member for member in job.members.values() if _unanswered_s(job, member) >= job.patience_s(member) / 2]
+    if failed := [member for member in job.members.values() if _faults(job, member)]:
+        draft = _draft(graph, failed, True, f"failed, and {_what(failed[0], behind)}", waits)
+        draft.confidence = "proven" if set(failed) <= set(suspects) else "likely"
+        draft.involved |= {member.number for member in suspects}
+    elif suspects:
+        (first, *rest), what = suspects, _what(suspects[0], behind)
+        blamed = not rest and (first in behind or (first.halt is not None and _stands_alone(graph, first)))
+        is_same = all(_what(member, behind) == what for member in rest)
+        draft = _draft(graph, suspects, blamed, what if is_same else "stopped", [*behind.values()])
+        if not blamed:
+            draft.involved |= {number for number in job.ranks if not graph.waits[number]}
+            draft.evidence.append("A kernel may wait for a peer in a way that is not on record, so no rank is blamed.")
+    elif silent:
+        draft = _draft(graph, silent, False, "does not answer", waits)
+        draft.evidence.append("A driver also stays locked while it waits for a peer, so no rank is blamed.")
+    else:
+        return
+    for member in silent[:_MAX_EXPLAINED]:
+        draft.evidence.append(
+            f"A query to the driver of {member.name} has not returned for {_unanswered_s(job, member):.0f} s."
+        )
+    draft.lasted_s = max(halted.values(), default=0.0)
+    yield draft
