@@ -26,12 +26,13 @@ def launch(start):
 def join(rank):
     os.environ["NCCL_HOSTID"] = f"rank-{rank}"
     torch.cuda.set_device(0)
-    dist.init_process_group("nccl")
-    tensor = torch.ones(1024, device="cuda")
-    torch.cuda._sleep(1)  # loading a kernel later might wait for one that spins
-    for _ in range(3):
-        dist.all_reduce(tensor)
-    torch.cuda.synchronize()
+    with hangdoctor.phase("start", timeout=40):
+        dist.init_process_group("nccl")
+        tensor = torch.ones(1024, device="cuda")
+        torch.cuda._sleep(1)  # loading a kernel later might wait for one that spins
+        for _ in range(3):
+            dist.all_reduce(tensor)
+        torch.cuda.synchronize()
     return tensor
 
 
@@ -41,6 +42,7 @@ def spin():
 
 def test_spinning_kernel_of_one_process(start):
     def job():
+        torch.ones(1, device="cuda")
         torch.cuda._sleep(1)
         hangdoctor.progress(1, pending=1)
         with hangdoctor.phase("decode"):
@@ -79,6 +81,27 @@ def test_capture_and_replay(launch):
     assert job.results() == [2.0**9] * 2 and "hangdoctor:" not in job.stderr
     for process in job.histories():
         assert [op.seq for op in process.operations] == [*range(1, 10)] and process.graphs[0].replays == 5
+
+
+def test_captured_send_and_coalesced_gather_leave_nothing_unfinished(launch):
+    def job(rank):
+        tensor, graph = join(rank), torch.cuda.CUDAGraph()
+
+        def step():
+            (dist.recv if rank else dist.send)(tensor, 1 - rank)
+            functional = torch.ops._c10d_functional
+            functional.wait_tensor(functional.all_gather_into_tensor(tensor, 2, dist.group.WORLD.group_name))
+
+        with hangdoctor.phase("start", timeout=40):
+            step()
+        with torch.cuda.graph(graph):
+            step()
+        graph.replay()
+        torch.cuda.synchronize()
+        time.sleep(12)
+
+    job = launch(job, park=True)
+    assert {op.state for process in job.histories() for op in process.operations} == {"finished"} and not job.bundles
 
 
 def leaves_one_out(rank):

@@ -19,6 +19,8 @@ from support.jobs import attach, lines, sole_finding, words
 
 import hangdoctor
 from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.model.code import Frame, Stack
+from hangdoctor.model.operations import UNNAMED
 from hangdoctor.model.streams import FATAL_ERRORS
 
 NATIVE = Path(hangdoctor.__file__).with_name("agent") / "native"
@@ -69,6 +71,11 @@ def test_kernel_that_never_ends(launch):
     assert finding.waiting == [0, 2] and finding.operations[0].seq == 12
     assert job.snapshot().ranks[1].gpus == ["GPU-22222222-2222-2222-2222-222222222222"]
     sole_finding(attach(job.folder, job.process.pid)[0], "device", [1])
+    snapshot = job.snapshot()
+    snapshot.ranks[0].streams[0].error = 226  # as when a peer's memory has gone
+    assert "CUDA_ERROR_CONTAINED" in words(sole_finding(diagnose(snapshot), "device", [1]))
+    snapshot.ranks[0].world_size = 16  # its kernel may wait for another node
+    sole_finding(diagnose(snapshot), "device", [])
 
 
 def test_two_stopped_devices_may_wait_for_each_other(launch):
@@ -100,6 +107,68 @@ def test_host_that_is_absent_is_no_fault_of_a_device(launch):
     job = launch(job)
     finding = job.finding("absent", [2])
     assert finding.operations[0].seq == 6 and lines(finding) == {job.line()}
+
+
+@pytest.mark.parametrize("way", ["phases", "heartbeats", "listener", "grouped"])
+def test_markers_hide_no_absent_rank(launch, way):
+    def job(rank, way):
+        device = Device(rank)
+        tp, side = device.group("tp", range(2)), device.group("side", range(2))
+
+        def beat():
+            device.all_reduce(side)
+            device.synchronize()
+            time.sleep(0.3)
+
+        if way == "heartbeats" or (way, rank) == ("listener", 1):
+            device.in_thread(beat if way == "heartbeats" else lambda: device.receive(side))
+            time.sleep(0.5)
+        for step in range(9):
+            while (rank, step) == (1, 5):
+                with hangdoctor.phase("fetch"):
+                    time.sleep(0.3 if way == "phases" else 999)
+            if way == "grouped":
+                with tp.call("all_reduce", marked=False):
+                    pass
+                device.driver.launch_collective(0, 0, 0b11, 4)
+            else:
+                device.all_reduce(tp)
+        device.synchronize()
+
+    launch(job, 2, way=way).finding("absent", [1])
+
+
+@pytest.mark.parametrize("reason", ["listener", "budget"])
+def test_stream_that_has_a_reason_to_stand_still(launch, reason):
+    def job(rank, reason):
+        device = Device(rank)
+        tp, side = device.group("tp", range(2)), device.group("side", range(2))
+        if (reason, rank) == ("listener", 1):
+            device.in_thread(lambda: device.receive(side))
+        if (reason, rank) == ("budget", 1):
+            with hangdoctor.phase("compile", timeout=600):
+                time.sleep(7)
+        for _ in range(70 if reason == "listener" else 1):
+            device.driver.launch_collective(0, 3, 0b11, 4)  # no plugin records this one
+            device.all_reduce(tp)
+            device.synchronize()
+            time.sleep(0.1)
+
+    job = launch(job, 2, park=True, run=["--stall-after=3"], reason=reason)
+    assert job.results() == [None] * 2 and not job.bundles, job.stderr
+
+
+def test_broadcast_that_never_arrives_may_be_a_links_fault(launch):
+    def job(rank):
+        device = Device(rank)
+        tp = device.group("tp", range(2))
+        with tp.call("broadcast", peer=0):
+            if rank:
+                device.driver.launch_collective(0, 3, 0b11, 4)
+        device.all_reduce(tp)
+        device.synchronize()
+
+    assert [finding.culprits for finding in launch(job, 2).diagnosis().findings] == [[]]
 
 
 def test_device_that_waits_unseen_for_an_absent_host_is_not_blamed(launch):
@@ -291,7 +360,7 @@ def test_replays_count_in_the_flight_recorders_positions(launch):
     def job(rank):
         device = Device(rank)
         join_on_device(real=True)
-        graph = device.capture(lambda: dist.all_reduce(torch.ones(4)))  # gloo runs it at once, so it takes #1
+        graph = device.capture(lambda: dist.all_reduce(torch.ones(4)))  # gloo numbers and records it, as NCCL may
         for _ in range(3):
             graph.replay()
             graph.replay()
@@ -300,7 +369,7 @@ def test_replays_count_in_the_flight_recorders_positions(launch):
 
     for process in launch(job, 2, init=False, park=True, run=["--stall-after=30"]).histories():
         sizes = [op.inputs[0].shape[0] for op in process.operations]
-        assert sizes == [4, *[4, 4, 2, 3] * 3] and [op.seq for op in process.operations] == [*range(1, 14)]
+        assert sizes == [4, 4, 2, 3] * 3 and [op.seq for op in process.operations] == [*range(1, 13)]
 
 
 def test_ranks_stuck_in_creating_their_communicator(launch):
@@ -314,6 +383,15 @@ def test_ranks_stuck_in_creating_their_communicator(launch):
     snapshot = job.snapshot()
     snapshot.patience.chosen_by_user = False
     assert not diagnose(snapshot).findings
+    snapshot.patience.chosen_by_user = True
+    for process in snapshot.ranks:  # as DDP's constructor leaves it
+        process.operations[0].name, process.operations[0].state, process.operations[0].awaited = (
+            UNNAMED,
+            "unknown",
+            True,
+        )
+        process.stacks = [Stack(1, (Frame("/lib/site-packages/torch/distributed/utils.py", 1, "_verify"),))]
+    sole_finding(diagnose(snapshot), "init", [])
 
 
 def test_bundle_comes_before_the_watchdog_and_again_after_it(launch):

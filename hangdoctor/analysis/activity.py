@@ -167,7 +167,9 @@ def last_active_ns(rank: Rank, group: SharedGroup | None) -> int:
     process, lanes = rank.process, rank.lanes_of(group)
     times = [process.started_ns, process.communicated_ns, process.progress.advanced_ns if process.progress else 0]
     times += [max(call.entered_ns, call.finished_ns) for call in process.setup_calls[-2:]]
-    times += [stream.moved_ns for stream in process.streams]
+    if passed := {s.last_passed.call_ns: s.moved_ns for s in process.streams if s.last_passed}:
+        own = (op.replay_ns or op.entered_ns for op in process.operations if rank.lane(op.thread) in lanes)
+        times += [passed[call_ns] for call_ns in own if call_ns in passed]
     times += [replay.entered_ns for replay in process.replays[-1:]]
     times += [op.last_event_ns for op in process.operations if rank.lane(op.thread) in lanes]
     return max(times)

@@ -55,8 +55,6 @@ def add_to(draft: Draft, graph: WaitGraph) -> None:
             f"For {name_ranks(creating)} it is the first operation there, in which NCCL creates its communicator "
             "unless init_process_group was given device_id."
         )
-        if draft.kind == "transport" and first and all(wait.may_create_communicator for wait in first):
-            draft.kind = "init"
     if draft.kind in ("device", "transport", "stall", "undecided"):
         said = draft.culprits if draft.kind == "device" else []  # the headline has those
         draft.evidence += _streams(job, [job.members[number] for number in affected if number not in said])

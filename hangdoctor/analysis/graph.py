@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable
 
 import networkx as nx
 
+from hangdoctor.analysis.device_state import Halt, standstills
 from hangdoctor.analysis.ends import End, judge_ends, timed_out
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.analysis.waits import Wait, WaitFinder
@@ -72,6 +73,12 @@ class WaitGraph:
 
     def is_blocked(self, number: int) -> bool:
         return any(not wait.background for wait in self.waits.get(number, ()))
+
+    def standstills(self, rank: Rank) -> list[Halt]:
+        """Less those that a listener thread's wait may explain."""
+        listening_ns = [wait.call.entered_ns for wait in self.waits[rank.number] if wait.background]
+        halts = standstills(rank.process)
+        return [halt for halt in halts if halt == rank.halt or all(at > halt.marker.at_ns for at in listening_ns)]
 
     def waits_on(self, numbers: Iterable[int]) -> list[Wait]:
         """The waits that need one of these ranks directly. First come those that nothing else holds up."""

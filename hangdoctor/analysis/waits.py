@@ -7,7 +7,7 @@ from functools import cache
 from hangdoctor.analysis import activity
 from hangdoctor.analysis.job import Job, Rank, SharedGroup
 from hangdoctor.analysis.signatures import needs_everyone
-from hangdoctor.model.operations import Operation, SetupCall
+from hangdoctor.model.operations import UNNAMED, Operation, SetupCall
 
 _COUNTERPART = {"send": "recv", "recv": "send", "monitored_barrier": "monitored_barrier"}
 _OPEN = ("blocked", "issued")
@@ -21,6 +21,14 @@ def _only_listens(rank: Rank, lane: int, operations: list[Operation]) -> bool:
     """This thread does nothing but receive, and another does the rank's work."""
     active = {rank.lane(op.thread) for op in operations if not _receives(rank, op)}
     return bool(active) and lane not in active
+
+
+def _is_first_from_cpp(rank: Rank, op: Operation) -> bool:
+    """As DDP's constructor issues it. Only the counter shows it until the communicator has been created."""
+    if op.name != UNNAMED or op.seq != 1 or op.replay_ns or not rank.groups[op.group].first_view.on_device:
+        return False
+    resting = (stack.frames[0] for stack in rank.process.stacks if stack.frames and not stack.is_moving)
+    return op.state == "unknown" and any(frame.file.endswith("/torch/distributed/utils.py") for frame in resting)
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class Wait:
         op, view = self.operation, self.group.first_view if self.group else None
         if op is None or view is None or view.foreign or not view.on_device or view.numbering == "stacks":
             return False
-        return op.state == "blocked" and op.seq == 1 and not op.waited_ns
+        return (op.state == "blocked" and op.seq == 1 and not op.waited_ns) or _is_first_from_cpp(self.rank, op)
 
     @property
     def is_parked(self) -> bool:
@@ -91,18 +99,20 @@ class WaitFinder:
         self._first_queued = {number: self._first_on_device(rank) for number, rank in job.ranks.items()}
 
     @staticmethod
-    def _first_on_device(rank: Rank) -> Operation | None:
+    def _first_on_device(rank: Rank) -> dict[int, Operation]:
+        """By lane: a thread of the application's own has a stream of its own."""
+        first: dict[int, Operation] = {}
         for op in rank.process.operations:
             if op.state == "issued" and op.awaited and op.group in rank.groups and not op.queued:
-                return op if rank.groups[op.group].first_view.on_device else None
-        return None
+                first.setdefault(rank.lane(op.thread), op)
+        return {lane: op for lane, op in first.items() if rank.groups[op.group].first_view.on_device}
 
     def _is_known(self, number: int) -> bool:
         return number in self._job.ranks and not self._job.ranks[number].process.history_unread
 
     def _is_queued(self, number: int, group: SharedGroup, operation: Operation) -> bool:
         """A device runs its queue in order, so an operation behind another has not started."""
-        ahead = self._first_queued[number]
+        ahead = self._first_queued[number].get(self._job.ranks[number].lane(operation.thread))
         if self._job.ranks[number].is_ahead_of_device(operation):
             return True
         if ahead is None or not group.first_view.on_device or operation.state != "issued" or operation.started_ns:
@@ -213,7 +223,7 @@ class WaitFinder:
             if not everyone_came and self.needs(rank, op).missing:
                 yield from [op] if unfinished is None or unfinished.replay_ns else [unfinished, op]
                 return
-            unfinished = unfinished or (op if op.state == "issued" else None)
+            unfinished = unfinished or (op if op.state == "issued" or _is_first_from_cpp(rank, op) else None)
         yield from filter(None, [unfinished])
 
     def waits_of(self, rank: Rank) -> list[Wait]:
@@ -222,7 +232,14 @@ class WaitFinder:
         blocked = [op for op in reached if op.state == "blocked"]
         failed = self._failed_at_the_end(rank, operations)
         waits = []
-        for op in [*blocked, *self._unseen_waits(rank, reached), *([failed] if failed else [])]:
+        lanes = (
+            {rank.lane(thread) for thread in {op.thread for op in reached}}
+            if self._first_queued.get(rank.number)
+            else ()
+        )
+        queues = [[op for op in reached if rank.lane(op.thread) == lane] for lane in sorted(lanes)] or [reached]
+        unseen = (op for queue in queues for op in self._unseen_waits(rank, queue))
+        for op in [*blocked, *unseen, *([failed] if failed else [])]:
             since_ns, lane = max(op.entered_ns, op.waited_ns), rank.lane(op.thread)
             later = [other for other in operations if other.entered_ns > since_ns]
             background = lane != 0 and (

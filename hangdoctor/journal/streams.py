@@ -65,7 +65,7 @@ def apply_markers(calls: Iterable[tuple[Operation, int]], markers: Markers) -> N
         if (flags & layout.OP_MARKED_AFTER and after is None) or (flags & layout.OP_MARKED_WAIT and wait is None):
             call.state = "finished"
             continue
-        if before or after or (wait and call.state == "unknown"):
+        if before or after or (wait and (call.state == "unknown" or call.batch)):
             call.state, call.finished_ns = "blocked" if call.state == "blocked" else "issued", 0
         call.queued = bool(before)
         if after and before is None:

@@ -59,7 +59,14 @@ class Group(_Channel):
         super().__init__(name, label, backend, members, index, layout.GROUP_ON_DEVICE if on_device else 0)
 
     def call(
-        self, name: str, tensor: object = None, *, peer: int | None = None, tag: int = 0, parks: bool = False
+        self,
+        name: str,
+        tensor: object = None,
+        *,
+        peer: int | None = None,
+        tag: int = 0,
+        parks: bool = False,
+        marked: bool = True,
     ) -> Call:
         """Args:
         name: As in torch.distributed: `all_reduce`, `barrier`, `send`, `recv`.
@@ -67,8 +74,10 @@ class Group(_Channel):
         peer: The root or the other end, as an index into the members.
         tag: That of a send or receive.
         parks: This rank waits here for its next command, so a long wait is normal.
+        marked: On a device, the block launches it on the current stream, so markers can go around it.
         """
         flags = (layout.OP_P2P if name in ("send", "recv") else 0) | (layout.OP_PARKS if parks else 0)
+        flags |= 0 if marked else layout.OP_UNMARKED
         return Call(self, name, flags, -1 if peer is None else peer, tag, tensor)
 
 

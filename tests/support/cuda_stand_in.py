@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import os
+import threading
 from types import SimpleNamespace
 
 import torch
@@ -17,7 +18,7 @@ from hangdoctor.plugin import Group
 
 class Device:
     def __init__(self, rank):
-        self.rank, self.stream = rank, 0
+        self.rank, self._chosen = rank, threading.local()
         self.driver = driver = ctypes.CDLL(os.environ["STAND_IN_LIBCUDA"])
         self._groups, numbers, device = {}, itertools.count(), self
         driver.start(b"device-memory", rank)
@@ -33,6 +34,31 @@ class Device:
         bindings.__init__ = lambda graph: None
         bindings.capture_begin, bindings.capture_end = begin, lambda graph: driver.end_capture()
         bindings.replay = lambda graph: driver.launch_graph(device.stream, graph.number)
+
+    @property
+    def stream(self):
+        return getattr(self._chosen, "stream", 0)
+
+    @stream.setter
+    def stream(self, stream):
+        self._chosen.stream = stream
+
+    def in_thread(self, function):
+        """Calls it again and again, with a stream of its own."""
+
+        def run():
+            self.driver.cuCtxSetCurrent(context)
+            self.stream = 1
+            while True:
+                function()
+
+        self.driver.cuCtxGetCurrent(ctypes.byref(context := ctypes.c_void_p()))
+        threading.Thread(target=run, daemon=True).start()
+
+    def receive(self, group):
+        with group.call("broadcast", peer=0):
+            self.driver.launch_collective(self.stream, *self._groups[group], 4)
+        self.synchronize()
 
     def __getitem__(self, name):
         return ctypes.c_int.in_dll(self.driver, name).value

@@ -49,6 +49,7 @@ int open_op(struct op *op);
 struct op *op_returned(int slot, uint64_t id); /* NULL once it has been closed */
 void close_op(int slot, uint32_t flags);
 void attach_work(int slot, PyObject *work);
+void block_batch(uint32_t batch, bool blocks);
 void attach_batch(uint32_t batch, PyObject *work);
 int next_slot_of_work(PyObject *work, int after);
 bool was_tapped(uint64_t thread, uint64_t at_ns); /* no GIL */
@@ -99,6 +100,7 @@ PyObject *mark_step(PyObject *module, PyObject *args);
 /* graphs.c */
 #define MAX_GRAPH_LANES 64
 bool capture_is_open(void);                    /* no GIL */
+bool was_capturing(uint64_t at_ns);            /* no GIL */
 int capture_op(int slot, const struct op *op); /* 1 if it is being captured, 0 if it runs, -1 with the job's error */
 /* No GIL. A position of the Flight Recorder's, as the taps count it; 0 if that is no longer known. */
 uint64_t position_with_graphs(const struct group *group, uint64_t recorded, uint64_t at_ns, bool counts_captured);

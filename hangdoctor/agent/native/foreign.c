@@ -28,7 +28,7 @@ PyObject *enter_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     int slot = open_op(&op);
     if (!(op.flags & OP_P2P)) group->issued = op.seq;
     if (!(op.flags & (OP_P2P | OP_MESSAGE))) group_digest_add(group, op.seq, digest);
-    if (slot >= 0 && group->flags & GROUP_ON_DEVICE) mark_op(slot, MARKER_BEFORE, device);
+    if (slot >= 0 && group->flags & GROUP_ON_DEVICE && !(op.flags & OP_UNMARKED)) mark_op(slot, MARKER_BEFORE, device);
     return slot < 0 ? Py_NewRef(Py_None) : Py_BuildValue("iiK", group_slot, slot, (unsigned long long)op.id);
 }
 

@@ -10,9 +10,11 @@ struct counts { uint64_t serial, replayed, captured; };
 static struct counts counts[GROUP_SLOTS];
 static struct { uint64_t at_ns; struct counts before; } changes[LOG_SLOTS];
 static uint64_t changed;
+static struct { uint64_t began_ns, ended_ns; } captures[LOG_SLOTS];
+static uint64_t capture_count;
 
 void forget_graphs(void) {
-    on_captured = NULL, changed = 0;
+    on_captured = NULL, changed = capture_count = 0;
     memset(counts, 0, sizeof counts);
 }
 
@@ -43,8 +45,22 @@ uint64_t position_with_graphs(const struct group *group, uint64_t recorded, uint
     return recorded + then.replayed - (counts_captured ? then.captured : 0);
 }
 
+bool was_capturing(uint64_t at_ns) {
+    uint64_t newest = OBSERVE(capture_count);
+    for (uint64_t at = newest; at && newest - at < LOG_SLOTS; at--)
+        if (captures[(at - 1) % LOG_SLOTS].began_ns <= at_ns) return at_ns <= OBSERVE(captures[(at - 1) % LOG_SLOTS].ended_ns);
+    return false;
+}
+
 PyObject *set_capture(PyObject *Py_UNUSED(module), PyObject *callback) {
     PyObject *previous = on_captured;
+    if (!previous && callback != Py_None) {
+        captures[capture_count % LOG_SLOTS].began_ns = now_ns();
+        captures[capture_count % LOG_SLOTS].ended_ns = UINT64_MAX;
+        PUBLISH(capture_count, capture_count + 1);
+    } else if (previous && callback == Py_None) {
+        PUBLISH(captures[(capture_count - 1) % LOG_SLOTS].ended_ns, now_ns());
+    }
     PUBLISH(on_captured, callback == Py_None ? NULL : Py_NewRef(callback));
     Py_XDECREF(previous);
     Py_RETURN_NONE;

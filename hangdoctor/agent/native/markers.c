@@ -24,7 +24,7 @@ static CUresult find_passed(const struct lane *lane, uint64_t *passed, uint64_t 
     return CUDA_SUCCESS;
 }
 
-static void query_stream(struct stream *stream, const struct lane *lane) {
+static void query_stream(struct stream *stream, const struct lane *lane, const struct marker *markers) {
     uint64_t began_ns = now_ns(), passed = stream->passed, enqueued = OBSERVE(stream->enqueued);
     if (passed == enqueued || OBSERVE(stream->error)) return;
     PUBLISH(stream->query_ns, began_ns);
@@ -35,8 +35,10 @@ static void query_stream(struct stream *stream, const struct lane *lane) {
     if (!result) result = find_passed(lane, &passed, enqueued);
     if (passed != stream->passed) {
         stream->moved_ns = began_ns;
+        /* A loop that gets nowhere ends its phases too. */
+        for (uint64_t serial = stream->passed + 1; serial <= passed; serial++)
+            journal->header.stream_events += markers[serial % MARKER_SLOTS].kind != MARKER_STEP;
         PUBLISH(stream->passed, passed);
-        journal->header.stream_events++;
     }
     if (result) PUBLISH(stream->error, (int32_t)result);
     PUBLISH(stream->checked_ns, began_ns);
@@ -51,7 +53,7 @@ static void *query_streams(void *unused) {
         __atomic_store_n(&querying, true, __ATOMIC_SEQ_CST);
         bool is_over = __atomic_load_n(&exiting, __ATOMIC_SEQ_CST);
         for (uint64_t slot = 0; !is_over && !capture_is_open() && slot < OBSERVE(journal->header.stream_limit); slot++)
-            query_stream(&journal->streams[slot], &lanes[slot]);
+            query_stream(&journal->streams[slot], &lanes[slot], journal->markers[slot]);
         PUBLISH(querying, false);
         if (is_over) return unused;
     }

@@ -136,7 +136,7 @@ static struct group *find_group(uint64_t name_hash, uint64_t at_ns, bool on_host
 
 static struct group *describe_entry(struct entry entry, struct op *op) {
     const struct recorder_layout *layout = &mirror.layout;
-    char name[128], group_name[128];
+    char name[128] = {0}, group_name[128];
     size_t name_size = read_string(entry, layout->name, name, sizeof name);
     size_t group_name_size = read_string(entry, layout->group_name, group_name, sizeof group_name);
     *op = (struct op){.seq = word(entry.bytes, layout->collective_seq), .thread = word(entry.bytes, layout->thread),
@@ -147,10 +147,13 @@ static struct group *describe_entry(struct entry entry, struct op *op) {
     bool on_host = name_size > 5 && !memcmp(name, "gloo:", 5);
     struct group *group = find_group(hash_bytes(group_name, group_name_size), op->entered_ns, on_host);
     if (!group || !memchr(name, ':', name_size)) return NULL;
+    /* The older backend records some captured operations, and never retires them. */
+    if (group->flags & GROUP_ON_DEVICE && was_capturing(op->entered_ns)) return NULL;
     op->group = group->serial;
     op->tag = (int32_t)Py_MIN(word(entry.bytes, layout->timeout), INT32_MAX);
-    /* The backend that came with torch 2.15 is nccl2, and gives a captured operation no number. */
-    if (!(op->flags & OP_P2P)) op->seq = position_with_graphs(group, op->seq, op->entered_ns, !memcmp(name, "nccl:", 5));
+    /* The backend that came with torch 2.15 gives a captured operation no number. */
+    bool counts_captured = memcmp(name, "nccl2", 5) && memcmp(name, "nccl-", 5);
+    if (!(op->flags & OP_P2P)) op->seq = position_with_graphs(group, op->seq, op->entered_ns, counts_captured);
     if (name_size > 10 && !memcmp(name + name_size - 10, ":coalesced", 10)) op->flags |= OP_IRREGULAR;
     op->name = intern_text(&mirror.texts, name, name_size);
     if (!was_tapped(op->thread, op->entered_ns)) {

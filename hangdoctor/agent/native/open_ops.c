@@ -74,6 +74,12 @@ void attach_work(int slot, PyObject *work) {
     }
 }
 
+void block_batch(uint32_t batch, bool blocks) {
+    for (struct op *op = journal->tap_open; op < journal->tap_open + journal->header.tap_open_limit; op++)
+        if (op->id && op->batch == batch) PUBLISH(op->flags, blocks ? op->flags | OP_BLOCKING : op->flags & ~(uint32_t)OP_BLOCKING);
+    journal->header.tap_events++;
+}
+
 void attach_batch(uint32_t batch, PyObject *work) {
     for (int slot = 0; slot < (int)journal->header.tap_open_limit; slot++)
         if (journal->tap_open[slot].id && journal->tap_open[slot].batch == batch) attach_work(slot, work);

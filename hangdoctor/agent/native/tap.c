@@ -164,8 +164,7 @@ static void enter_call(PyObject *object, struct call *call) {
     }
     call->slot = open_op(op);
     if (op->seq && !is_counted_apart(op)) group->issued = op->seq;
-    /* The members of a batch are launched together, when it ends. */
-    if (call->on_device && call->slot >= 0 && !op->batch) mark_op(call->slot, MARKER_BEFORE, call->device);
+    if (call->on_device && call->slot >= 0) mark_op(call->slot, MARKER_BEFORE, call->device);
 }
 
 /* Returns false for a call that torch rejected before it took a position. */
@@ -197,7 +196,7 @@ static void leave_call(PyObject *object, struct call *call, PyObject *work) {
         close_op(call->slot, OP_FAILED);
     } else if (work == Py_None && !call->on_device && !op->batch) {
         close_op(call->slot, OP_FINISHED);
-    } else if (work != Py_None || mark_op(call->slot, MARKER_AFTER, call->device)) {
+    } else if (work != Py_None || op->batch || mark_op(call->slot, MARKER_AFTER, call->device)) {
         op->flags &= ~(uint32_t)OP_BLOCKING;
         if (!op->batch) attach_work(call->slot, work);
     }
@@ -225,9 +224,11 @@ static PyObject *call_batch_edge(struct wrapper *self, PyObject *const *args, si
     if (slot < 0) return PyObject_Vectorcall(self->original, args, flagged, keywords);
     struct group *group = &journal->groups[slot];
     uint64_t counter = backend_counter(args[0], group);
-    PyObject *work = PyObject_Vectorcall(self->original, args, flagged, keywords);
-    if (!capture_is_open() || !(group->flags & GROUP_ON_DEVICE)) group->shift += backend_counter(args[0], group) - counter;
     uint32_t ended = group_states[slot].batch;
+    if (ended) block_batch(ended, true); /* NCCL connects to new peers here */
+    PyObject *work = PyObject_Vectorcall(self->original, args, flagged, keywords);
+    if (ended) block_batch(ended, false);
+    if (!capture_is_open() || !(group->flags & GROUP_ON_DEVICE)) group->shift += backend_counter(args[0], group) - counter;
     group_states[slot].batch = starts && work ? ++last_batch : 0;
     if (ended && work) attach_batch(ended, starts ? Py_None : work);
     return work;

@@ -5,7 +5,6 @@ from enum import Enum
 
 from hangdoctor.analysis import activity, habits
 from hangdoctor.analysis import vocabulary as words
-from hangdoctor.analysis.device_state import standstills
 from hangdoctor.analysis.drafts import Draft, standing_frame
 from hangdoctor.analysis.ends import timed_out
 from hangdoctor.analysis.explanations import explain_ranks
@@ -35,6 +34,15 @@ def _claims_on(graph: WaitGraph, rank: Rank) -> list[Wait]:
     ]
 
 
+def _has_queued_it(graph: WaitGraph, rank: Rank) -> bool:
+    queued = {(rank.groups.get(op.group), op.seq) for op in rank.process.operations if op.queued}
+    return (
+        any(w.operation and (w.group, w.operation.seq) in queued for w in graph.waits_on([rank.number]))
+        if queued
+        else False
+    )
+
+
 def sinks(graph: WaitGraph) -> dict[int, list[Wait]]:
     """Live ranks that wait for nobody, with the waits on them. A listener thread does not count as waiting."""
     in_knots = {number for knot in graph.knots() for number in knot}
@@ -43,7 +51,7 @@ def sinks(graph: WaitGraph) -> dict[int, list[Wait]]:
         end = graph.ends.get(number)
         if number in graph.stopped or (end and end.standing in ("cause", "clean")) or graph.is_blocked(number):
             continue
-        if standstills(rank.process):  # its host is not what is late
+        if graph.standstills(rank) or _has_queued_it(graph, rank):  # its host is not what is late
             continue
         if (not graph.waits[number] or number in in_knots) and (claims := _claims_on(graph, rank)):
             found[number] = claims

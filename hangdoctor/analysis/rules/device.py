@@ -3,6 +3,7 @@
 A GPU that spins, or a driver that does not answer, is as often a victim's. So neither names a culprit.
 """
 
+import math
 from collections.abc import Iterator
 
 from hangdoctor.analysis import activity, device_words
@@ -14,21 +15,28 @@ from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.hardware import gpu_faults, gpu_state
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.analysis.ledgers import ledgers
+from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
 from hangdoctor.model.streams import FATAL_ERRORS
 
 _MAX_EXPLAINED = 4
+_ALSO_A_VICTIMS = (220, 226, 719)  # a link has two ends, and a kernel may trap when it gives up on a peer
 _ADVICE = (
     "Find the kernel with `cuda-gdb -batch -p PID -ex 'info cuda kernels'`, or rerun with CUDA_LAUNCH_BLOCKING=1. "
     "Check `nvidia-smi` and `dmesg` for Xid errors."
 )
 
 
+def _errors(member: Rank, of_its_own: bool) -> list[Explanation]:
+    codes = [s.error for s in member.process.streams if s.error and (s.error not in _ALSO_A_VICTIMS) == of_its_own]
+    return [
+        Explanation(f"The CUDA driver of {member.name} reports {FATAL_ERRORS.get(code, code)}.") for code in codes[:1]
+    ]
+
+
 def _faults(job: Job, member: Rank) -> list[Explanation]:
-    errors = [FATAL_ERRORS.get(stream.error, stream.error) for stream in member.process.streams if stream.error]
-    said = [Explanation(f"The CUDA driver of {member.name} reports {error}.") for error in errors[:1]]
-    return [*gpu_faults(job, member), *said]
+    return [*gpu_faults(job, member), *_errors(member, of_its_own=True)]
 
 
 def _unanswered_s(job: Job, member: Rank) -> float:
@@ -39,6 +47,8 @@ def _is_left_behind(wait: Wait) -> bool:
     """Every other member has finished the operation."""
     op, group = wait.operation, wait.group
     if op is None or group is None or op.counted_apart or len(group.members) < 2:
+        return False
+    if not (needs_everyone(op) or op.replay_ns):  # a root finishes a broadcast whether or not its data arrives
         return False
     others = [theirs for number, theirs in group.at(op.seq or 0).items() if number != wait.rank.number]
     return len(others) + 1 == len(group.members) and all(theirs.state == "finished" for theirs in others)
@@ -51,18 +61,30 @@ def _unfinished(graph: WaitGraph) -> list[Wait]:
     return [w for w in lacking_none if graph.is_overdue(w) and not (w.group and w.group.shows_only_waiting)]
 
 
+def _unclaimed_patience_s(job: Job, member: Rank) -> float:
+    """With nobody held up, it may be in one long kernel, or wait unseen for a peer that has a reason to be late."""
+    members, patience = job.members.values(), job.snapshot.patience
+    is_moving = any(
+        job.age_s(member, stream.moved_ns) < patience.stall_after_s / 2 for stream in member.process.streams
+    )
+    if is_moving or any(activity.is_compiling(other) and activity.is_busy(job, other) for other in members):
+        return math.inf
+    # The threshold of `attach` is only as long as its look.
+    usual_s = (
+        patience.stall_after_s if patience.chosen_by_user and not job.snapshot.watched_s else LONGEST_DEFAULT_STALL_S
+    )
+    return max(filter(None, map(job.budget_s, members)), default=usual_s)
+
+
 def _halted(graph: WaitGraph, is_stalled: bool) -> dict[Rank, float]:
-    """Devices that stand in no wait, with for how long. With nobody held up, that may be one long kernel."""
+    """Devices that stand in no wait, with for how long."""
     job, found = graph.job, {}
     for member in (m for m in job.members.values() if not graph.is_blocked(m.number)):
         end = graph.ends.get(member.number)
-        for halt in standstills(member.process)[:1] if end is None or end.standing != "clean" else ():
+        for halt in graph.standstills(member)[:1] if end is None or end.standing != "clean" else ():
             lasted_s = min(halt.lasted_s, job.age_s(member, halt.since_ns))
             claims = [wait for wait in graph.waits_on([member.number]) if graph.is_overdue(wait, member)]
-            is_wanted = claims or job.snapshot.patience.chosen_by_user or job.budget_s(member)
-            patience_s = job.patience_s(member) if is_wanted else LONGEST_DEFAULT_STALL_S
-            if job.snapshot.watched_s and not claims:  # the threshold of `attach` is only as long as its look
-                patience_s = max(patience_s, LONGEST_DEFAULT_STALL_S)
+            patience_s = job.patience_s(member) if claims else _unclaimed_patience_s(job, member)
             if lasted_s >= (job.progress_s / 2 if is_stalled else patience_s) or any(map(graph.nears_timeout, claims)):
                 found[member] = lasted_s
     return found
@@ -72,8 +94,8 @@ def _stands_alone(graph: WaitGraph, suspect: Rank) -> bool:
     """Any other rank that is stuck out of sight may be what its kernel waits for."""
     job = graph.job
     others = [rank for rank in job.ranks.values() if rank is not suspect]
-    if not others:
-        return job.world_size <= 1
+    if not others or len(job.ranks) < job.world_size:
+        return len(job.ranks) >= job.world_size
     accounted = (
         graph.is_blocked(rank.number) or (not standstills(rank.process) and activity.waits_for_input(job, rank))
         for rank in others
@@ -83,7 +105,13 @@ def _stands_alone(graph: WaitGraph, suspect: Rank) -> bool:
 
 def _what(member: Rank, behind: dict[Rank, Wait]) -> str:
     if wait := behind.get(member):
-        return f"never finished {words.numbered(member, wait.call)}{words.on_group(wait.group)}, which its peers did"
+        replay = device_words.replay_at(member, wait.operation.replay_ns) if wait.operation else None
+        what = (
+            device_words.replay_words(replay)
+            if replay
+            else words.numbered(member, wait.call) + words.on_group(wait.group)
+        )
+        return f"never finished {what}, which its peers did"
     halts = standstills(member.process)
     return f"stopped {device_words.halt_words(member, halts[0])}" if halts else "never finished its work"
 
@@ -131,6 +159,10 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         if not blamed:
             draft.involved |= {number for number in job.ranks if not graph.waits[number]}
             draft.evidence.append("A kernel may wait for a peer in a way that is not on record, so no rank is blamed.")
+        elif len(job.ranks) > 1 and first not in behind:
+            draft.evidence.append(
+                "If that stretch holds communication that is not on record, a peer may have skipped it."
+            )
     elif silent:
         draft = _draft(graph, silent, False, "does not answer", waits)
         draft.evidence.append("A driver also stays locked while it waits for a peer, so no rank is blamed.")
@@ -140,5 +172,6 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         draft.evidence.append(
             f"A query to the driver of {member.name} has not returned for {_unanswered_s(job, member):.0f} s."
         )
+    draft.explain(said for member in job.members.values() for said in _errors(member, of_its_own=False))
     draft.lasted_s = max(halted.values(), default=0.0)
     yield draft

@@ -82,7 +82,7 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     draft.divergences = [{wait.rank.number: wait.call for wait in stuck if wait.meeting == first.meeting}]
     draft.evidence = ["The ranks agree on it, so none is blamed: the fault lies below them."]
     draft.advice = [f"Check the links between the ranks, firewalls, and {_SETTINGS}."]
-    if first.operation is None:
+    if first.operation is None or all(wait.may_create_communicator for wait in stuck):
         draft.kind = "init"
         draft.advice.insert(0, "Check that every rank can reach MASTER_ADDR and MASTER_PORT.")
     elif any(wait.call.name == UNNAMED or (wait.group and wait.group.is_uncounted) for wait in stuck):

@@ -40,6 +40,7 @@ enum {
     OP_MARKED_BEFORE = 1024,
     OP_MARKED_AFTER = 2048, /* on the stream that runs it */
     OP_MARKED_WAIT = 4096,  /* on a stream that waits for it */
+    OP_UNMARKED = 8192,     /* it is launched later, or on another stream */
 };
 
 enum { MARKER_BEFORE, MARKER_AFTER, MARKER_WAIT, MARKER_STEP };

@@ -18,6 +18,7 @@ _KERNELS = ("pynccl_comm", "ca_comm", "qr_comm", "pymscclpp_comm", "torch_symm_m
 _FACTS = ("unique_name", "ranks", "rank_in_group", "device_group", "cpu_group", "mq_broadcaster")
 
 _groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+_grouping: list[bool] = []
 
 
 @plugin.hook(f"{_COORDINATOR}.__init__", reads=[f"{_COORDINATOR}.{name}" for name in (*_FACTS, *_KERNELS)])
@@ -41,7 +42,7 @@ def _group_is_made(
 
 def _on(owner: Any, name: str, tensor: Any = None, peer: int | None = None) -> Around:
     if group := _groups.get(owner):
-        with group.call(name, tensor, peer=peer):
+        with group.call(name, tensor, peer=peer, marked=not _grouping):
             yield
 
 
@@ -68,6 +69,10 @@ _PYNCCL_CALLS: dict[str, Callable[..., Around | None]] = {
 }
 for _method, _record in _PYNCCL_CALLS.items():
     plugin.hook(f"{_PYNCCL}.{_method}", reads=[f"{_PYNCCL}.disabled"], traced=True)(_record)
+
+# NCCL launches what comes between these two only at the second.
+plugin.hook(f"{_PYNCCL}.group_start", traced=True)(lambda: _grouping.append(True))
+plugin.hook(f"{_PYNCCL}.group_end", traced=True)(lambda: _grouping and _grouping.pop())
 
 
 @plugin.hook(f"{_PACKAGE}.shm_broadcast:MessageQueue.broadcast_object")

@@ -18,6 +18,7 @@ _PYNCCL = f"{_PACKAGE}.pynccl:PyNcclCommunicator"
 
 _queues: weakref.WeakKeyDictionary[Any, Queue] = weakref.WeakKeyDictionary()
 _groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+_grouping: list[bool] = []
 os.register_at_fork(after_in_child=_queues.clear)
 
 
@@ -68,24 +69,30 @@ def _all_reduce(self: Any, input_: Any) -> Around:
             yield
 
 
-def _on_pynccl(communicator: Any, name: str, tensor: Any = None, peer: int | None = None) -> Around:
+def _on_pynccl(communicator: Any, stream: object, name: str, tensor: Any = None, peer: int | None = None) -> Around:
     if (group := _groups.get(communicator)) and not communicator.disabled:
-        with group.call(name, tensor, peer=peer):
+        with group.call(name, tensor, peer=peer, marked=stream is None and not _grouping):
             yield
 
 
 _PYNCCL_CALLS: dict[str, Callable[..., Around]] = {
-    "all_reduce": lambda self, in_tensor: _on_pynccl(self, "all_reduce", in_tensor),
-    "all_gather": lambda self, input_tensor: _on_pynccl(self, "all_gather_into_tensor", input_tensor),
-    "all_gatherv": lambda self: _on_pynccl(self, "all_gather"),
-    "reduce_scatter": lambda self, input_tensor: _on_pynccl(self, "reduce_scatter_tensor", input_tensor),
-    "reduce_scatterv": lambda self: _on_pynccl(self, "reduce_scatter"),
-    "all_to_all_single": lambda self: _on_pynccl(self, "all_to_all_single"),
-    "reduce": lambda self, input_tensor, root: _on_pynccl(self, "reduce", input_tensor, root),
-    "scatter": lambda self, root: _on_pynccl(self, "scatter", None, root),
-    "broadcast": lambda self, tensor, src: _on_pynccl(self, "broadcast", tensor, src),
-    "send": lambda self, tensor, dst: _on_pynccl(self, "send", tensor, dst),
-    "recv": lambda self, tensor, src: _on_pynccl(self, "recv", tensor, src),
+    "all_reduce": lambda self, stream, in_tensor: _on_pynccl(self, stream, "all_reduce", in_tensor),
+    "all_gather": lambda self, stream, input_tensor: _on_pynccl(self, stream, "all_gather_into_tensor", input_tensor),
+    "all_gatherv": lambda self, stream: _on_pynccl(self, stream, "all_gather"),
+    "reduce_scatter": lambda self, stream, input_tensor: _on_pynccl(
+        self, stream, "reduce_scatter_tensor", input_tensor
+    ),
+    "reduce_scatterv": lambda self, stream: _on_pynccl(self, stream, "reduce_scatter"),
+    "all_to_all_single": lambda self, stream: _on_pynccl(self, stream, "all_to_all_single"),
+    "reduce": lambda self, stream, input_tensor, root: _on_pynccl(self, stream, "reduce", input_tensor, root),
+    "scatter": lambda self, stream, root: _on_pynccl(self, stream, "scatter", None, root),
+    "broadcast": lambda self, stream, tensor, src: _on_pynccl(self, stream, "broadcast", tensor, src),
+    "send": lambda self, stream, tensor, dst: _on_pynccl(self, stream, "send", tensor, dst),
+    "recv": lambda self, stream, tensor, src: _on_pynccl(self, stream, "recv", tensor, src),
 }
 for _method, _record in _PYNCCL_CALLS.items():
     plugin.hook(f"{_PYNCCL}.{_method}", reads=[f"{_PYNCCL}.disabled"], traced=True)(_record)
+
+# NCCL launches what comes between these two only at the second.
+plugin.hook(f"{_PYNCCL}.group_start", traced=True)(lambda: _grouping.append(True))
+plugin.hook(f"{_PYNCCL}.group_end", traced=True)(lambda: _grouping and _grouping.pop())
