@@ -13,6 +13,7 @@ import pytest
 from support.in_job import ready
 from support.jobs import HANGDOCTOR, cli, free_port, lines, sole_finding, wait_for
 
+from hangdoctor.collectors import metrics
 from hangdoctor.collectors.metrics import Endpoint
 from hangdoctor.coordinator.server_watch import judge_metrics
 
@@ -31,12 +32,14 @@ def pages():
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            if answers[-1] is None:
+                return time.sleep(2)
             status, text = answers[-1] if isinstance(answers[-1], tuple) else (200, answers[-1])
             self.send_response(status)
             if status != 200:
                 self.send_header("Location", text)
             self.end_headers()
-            self.wfile.write(text.encode())
+            return self.wfile.write(text.encode())
 
         def log_message(self, *args):
             pass
@@ -57,20 +60,31 @@ def test_counter_that_resets_or_goes_missing_adds_no_work(pages):
     assert totals == [150, 160, 160, 160, 163, 165]
 
 
-@pytest.mark.parametrize(("pending", "state"), [(0, "unknown"), (2, "hung")])
-def test_endpoint_that_stops_answering(pages, pending, state):
+@pytest.mark.parametrize(
+    ("pending", "answer", "state"),
+    [(0, None, "unknown"), (2, None, "hung"), (2, (503, "/"), "unknown"), (2, page(2, "NaN"), "unknown")],
+)
+def test_endpoint_that_stops_answering(pages, monkeypatch, pending, answer, state):
     answers, url = pages
     answers.append(page(pending, 9))
     (endpoint := Endpoint(url)).insist()
-    answers.append((503, "/"))
+    answers.append(answer)
+    monkeypatch.setattr(metrics, "_TIMEOUT_S", 8 if answer else 0.5)
     time.sleep(0.2)
-    assert not endpoint.read() and judge_metrics(endpoint, 0.1).state == state
+    assert not endpoint.read() and (diagnosis := judge_metrics(endpoint, 0.1)).state == state
+    assert all(finding.confidence == "possible" for finding in diagnosis.findings)
+
+
+def test_lines_that_are_odd():
+    lines = ['  a{b="x\u2028y"} 1', "\ta 2\r", f"a {'9' * 400}", f"a 5 {'9' * 400}", "a NaN"]
+    assert [sample.value for sample in metrics.parse("\n".join(lines), ["a"])] == [1, 2]
 
 
 def test_bad_endpoints_get_a_next_step(pages):
     answers, url = pages
     for answer, given, status, said in (
         ("<html>", url, 1, "no request gauge of"),
+        (page(2), url, 1, "no value for vllm:generation_tokens_total"),
         ((302, f"http://127.0.0.1:{free_port()}/"), url, 1, "another server"),
         ("", f"127.0.0.1:{free_port()}", 1, "check the address"),
         ("", "file:///no/such/file", 2, "must be an http URL"),
@@ -125,6 +139,25 @@ def test_attach_with_metrics(start, tmp_path):
     assert job.attach(f"--metrics=127.0.0.1:{port}", **options)[0].state == "healthy"
     (tmp_path / "stuck").touch()
     sole_finding(job.attach(f"--metrics=127.0.0.1:{port}", **options)[0], "stall", [])
+    job.process.send_signal(signal.SIGSTOP)
+    assert "is stopped" in job.attach(f"--metrics=127.0.0.1:{port}")[0].remarks[0]
+
+
+def test_watch_names_a_worker_that_was_killed_and_not_its_survivor(start, tmp_path):
+    def job(port):
+        if not (worker := os.fork()):
+            time.sleep(999)
+        Path("worker").write_text(str(worker))
+        threading.Thread(target=lambda: (os.wait(), Path("stuck").touch())).start()
+        server(port)
+
+    job = start(job, 1, launcher=None, run=None, port=(port := free_port())).settle()
+    command = [*HANGDOCTOR, "watch", str(job.process.pid), f"--metrics=127.0.0.1:{port}", "--stall-after=3", "--once"]
+    watch = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    watch.stderr.readline()
+    time.sleep(4)
+    os.kill(worker := int((tmp_path / "worker").read_text()), signal.SIGKILL)
+    assert job.finding("exited", []).culprit_pids == [worker]
 
 
 def test_gauge_that_is_stale_while_the_engine_is_idle(start, pages, tmp_path):

@@ -269,6 +269,51 @@ def test_thread_that_was_not_needed_and_queue_that_has_a_feeder(start):
     start(job, 2).assert_healthy()
 
 
+@pytest.mark.parametrize("in_phase", [True, False])
+def test_idle_accept_loop_hides_no_stuck_worker(start, in_phase):
+    def job(in_phase):
+        def work():
+            hangdoctor.progress(1, pending=3)
+            with hangdoctor.phase("step") if in_phase else open(__file__):
+                time.sleep(999)
+
+        with hangdoctor.idle():
+            threading.Thread(target=work).start()
+            time.sleep(999)
+
+    start(job, **ALONE, in_phase=in_phase).finding("stall", [0])
+
+
+def test_workers_that_their_launcher_stops_one_by_one(start):
+    def job():
+        def work(rank):
+            identify(rank=rank, world_size=2)
+            while True:
+                hangdoctor.progress(1, pending=2)
+                time.sleep(0.02)
+
+        workers = [multiprocessing.Process(target=work, args=(rank,)) for rank in range(2)]
+        for worker in workers:
+            worker.start()
+        time.sleep(3)
+        stopping()
+        for worker in workers:
+            time.sleep(1)
+            worker.terminate()
+
+    start(job, **ALONE).assert_healthy()
+
+
+def test_flags_hold_for_a_fault_at_the_very_start(start, tmp_path):
+    def job():
+        Requests().produced([], None)  # no reason to raise
+        hangdoctor.progress(1, pending=3)
+        raise RuntimeError
+
+    start(job, **ALONE, run=["--out=chosen"]).wait()
+    assert [bundle.parent.name for bundle in tmp_path.glob("*/*.zip")] == ["chosen"]
+
+
 def test_a_second_engine_in_the_process_is_watched_like_the_first(start):
     def job():
         hangdoctor.progress(1, pending=0)

@@ -27,7 +27,7 @@ def _call(function: Callable[[dict[str, Any]], object], diagnosis: dict[str, Any
     try:
         function(diagnosis)
     except Exception as error:
-        guard.warn(f"on_diagnosis raised {error!r}")
+        guard.say(f"on_diagnosis raised {error!r}")
     finally:
         with contextlib.suppress(OSError):
             os.unlink(path)  # the coordinator waits for this before it ends the job

@@ -16,8 +16,11 @@ def warn(problem: str) -> None:
     if problem in problems or len(problems) >= 8:
         return
     problems.append(problem[:300])
-    if len(problems) > 1:
-        return
+    if len(problems) == 1:
+        say(problem)
+
+
+def say(problem: str) -> None:
     try:
         # Only if there is room: a full pipe must not block the job on our account.
         import select

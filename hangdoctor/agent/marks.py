@@ -12,6 +12,7 @@ from hangdoctor.journal.layout import BOARD_NOTES, BOARD_PHASES
 from hangdoctor.journal.options import seconds
 
 _MAX_OPEN_PHASES = 10
+_MAX_WORKERS = 1024
 _MAX_TEXT = 64
 _MAX_COUNT = 1 << 62
 _LONGEST_SHUTDOWN_NS = 120_000_000_000
@@ -33,32 +34,51 @@ def _fact(value: object) -> object:
     return number if abs(number) < _MAX_COUNT else "nan" if number != number else "huge"
 
 
-class _Span:
-    def __init__(self, open_spans: dict[int, dict[str, object]], **facts: object) -> None:
-        self._open, self._facts = open_spans, facts
+class _Spans:
+    """The open phases, and the threads that have reported work."""
 
-    def __enter__(self) -> None:
-        self._open[id(self)] = {**self._facts, "thread": threading.get_ident(), "since_ns": time.time_ns()}
-        self._publish()
+    def __init__(self) -> None:
+        self.open: dict[int, dict[str, object]] = {}
+        self._workers: set[int] = set()
 
-    def __exit__(self, *error: object) -> None:
-        _core.mark_step()
-        self._open.pop(id(self), None)
-        self._publish()
+    def credit_thread(self) -> None:
+        if threading.get_ident() not in self._workers and len(self._workers) < _MAX_WORKERS:
+            self._workers.add(threading.get_ident())
+            if self.open:
+                self.publish()
 
-    def _publish(self) -> None:
+    def _described(self) -> list[dict[str, object]]:
+        is_known = 0 < len(self._workers) < _MAX_WORKERS
+        spans = list(self.open.values())
+        return [{**span, "aside": True} if is_known and span["thread"] not in self._workers else span for span in spans]
+
+    def publish(self) -> None:
         with guard.guarded():
             shown = None
             # Another thread may come between encoding and posting; then this post is the stale one.
-            while membership.take_part() and shown != (spans := list(self._open.values())):
+            while membership.take_part() and shown != (spans := self._described()):
                 shown, first = spans, max(0, len(spans) - _MAX_OPEN_PHASES)
                 while not _core.post(BOARD_PHASES, encode(spans[first:])) and first < len(spans):
                     first += 1
 
 
+class _Span:
+    def __init__(self, spans: _Spans, **facts: object) -> None:
+        self._spans, self._facts = spans, facts
+
+    def __enter__(self) -> None:
+        self._spans.open[id(self)] = {**self._facts, "thread": threading.get_ident(), "since_ns": time.time_ns()}
+        self._spans.publish()
+
+    def __exit__(self, *error: object) -> None:
+        _core.mark_step()
+        self._spans.open.pop(id(self), None)
+        self._spans.publish()
+
+
 class Marks:
     def __init__(self) -> None:
-        self._open: dict[int, dict[str, object]] = {}
+        self._spans = _Spans()
         self.foreign, self._loop_lag = foreign.Recorder(), LoopLag()
         self._has_reported, self._is_counting = False, True
         self._stopping_ns = 0
@@ -69,6 +89,8 @@ class Marks:
             self._has_reported = True
             session.current.describe(reports=True)
         return self._has_reported
+
+    complain = staticmethod(guard.warn)
 
     def stop_counting(self) -> None:
         self._is_counting = False
@@ -100,6 +122,8 @@ class Marks:
         if self._is_counting and self._reports():
             _core.requests(*counts)
             self._loop_lag.follow(has_requests=bool(counts[-1]))
+            if not counts[0]:
+                self._spans.credit_thread()
 
     def progress(self, done: object, pending: object) -> None:
         counts = _number(done), -1 if pending is None else _number(pending)
@@ -107,6 +131,8 @@ class Marks:
             guard.warn("progress() takes plain numbers, as in progress(8, pending=3); this call is ignored")
         elif self._reports():
             _core.progress(int(counts[0] or 0), int(counts[1] or 0) if self._is_counting else -1)
+            if counts[0]:
+                self._spans.credit_thread()
 
     def phase(self, name: object, timeout: object) -> _Span:
         budget = None
@@ -115,10 +141,10 @@ class Marks:
         except ValueError as error:
             guard.warn(str(error))
         self._reports()
-        return _Span(self._open, name=str(name)[:_MAX_TEXT], timeout_s=budget)
+        return _Span(self._spans, name=str(name)[:_MAX_TEXT], timeout_s=budget)
 
     def idle(self) -> _Span:
-        return _Span(self._open, name="idle", idle=True)
+        return _Span(self._spans, name="idle", idle=True)
 
     def note(self, facts: dict[str, object]) -> None:
         with guard.guarded():

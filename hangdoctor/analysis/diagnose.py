@@ -153,7 +153,10 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
 
 def _judge(job: Job) -> Diagnosis:
     if not job.ranks and not job.snapshot.served and not any(e.process.heartbeat_ns for e in job.engines):
-        return Diagnosis(state="unknown", remarks=["No process here has a rank, so there is nothing to compare."])
+        stopped = _glimpsed(WaitGraph(job), {})
+        return Diagnosis(
+            state="unknown", remarks=[*stopped, "No process here has a rank, so there is nothing to compare."]
+        )
     if any(rank.process.groups for rank in job.duplicates):
         return Diagnosis(
             state="unknown", remarks=["Several jobs are mixed here, and their ranks cannot be told apart."]

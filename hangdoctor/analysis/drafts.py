@@ -129,7 +129,9 @@ def _doing(graph: WaitGraph, rank: Rank, draft: Draft) -> str:
         return f"elsewhere{after}"
     if phases := [phase.name for phase in process.phases]:
         return f'in phase "{phases[-1]}"'
-    return "waiting for input" if activity.waits_for_input(graph.job, rank) else f"elsewhere{after}"
+    if activity.waits_for_input(graph.job, rank):
+        return "waiting for input"
+    return f"{'running' if activity.is_running(process) else 'blocked'}{after}"
 
 
 def _standings(graph: WaitGraph, draft: Draft, numbers: Iterable[int]) -> list[Standing]:

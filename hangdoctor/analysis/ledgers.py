@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.model.progress import Counters, Progress
-from hangdoctor.model.snapshot import Patience, Phase
+from hangdoctor.model.snapshot import Patience, Phase, pause_of
 
 _REAL_PAUSE_NS = 1_000_000_000
 
@@ -30,12 +30,10 @@ class Ledger:
 
 def holds_work_up(phases: list[Phase], pending: int | None, is_engine: bool, patience: Patience, now_ns: int) -> bool:
     """The process has said that the job's work must wait: it is within a phase's budget, or has paused its queue."""
-    for phase in phases:
-        if phase.idle and (pending or is_engine) and now_ns - phase.since_ns > _REAL_PAUSE_NS:
-            return True
-        if (budget := patience.budget([phase])) and now_ns - phase.since_ns < budget * 1e9:
-            return True
-    return False
+    if (pause := pause_of(phases)) and (pending or is_engine) and now_ns - pause.since_ns > _REAL_PAUSE_NS:
+        return True
+    budgets = ((phase, patience.budget([phase])) for phase in phases)
+    return any(budget and now_ns - phase.since_ns < budget * 1e9 for phase, budget in budgets)
 
 
 def _is_excused(job: Job) -> bool:
@@ -57,7 +55,7 @@ def _of_member(job: Job, member: Rank, progress: Progress, anyone_ns: int, is_ex
     counting = (
         m.process for m in job.members.values() if m.process.progress and m.process.progress.pending is not None
     )
-    is_idle = any(phase.idle for other in (counting if process.front_end else [process]) for phase in other.phases)
+    is_idle = any(pause_of(other.phases) for other in (counting if process.front_end else [process]))
     is_stopping = process.stopping_ns > progress.pending_since_ns  # work that came later is the next engine's
     owes = progress.pending and not (is_excused or is_idle or is_leaving or is_stopping)
     stalled_s = job.age_s(member, since_ns) if owes else 0.0
@@ -72,7 +70,8 @@ def ledgers(job: Job) -> list[Ledger]:
     if (served := job.snapshot.served) and not any(progress.pending is not None for _, progress in reporting):
         progress = served.progress
         since_ns = max(progress.advanced_ns, progress.pending_since_ns)
-        stalled_s = (served.observed_ns - since_ns) / 1e9 if progress.pending and not is_excused else 0.0
+        until_ns = served.answered_ns if served.refuses else served.observed_ns
+        stalled_s = (until_ns - since_ns) / 1e9 if progress.pending and not is_excused else 0.0
         name = f"the metrics of {served.engine}"
         found.append(Ledger(name, None, progress, served.history, job.progress_s + served.lag_s, stalled_s))
     return sorted(found, key=lambda ledger: (not ledger.is_stalled, ledger.is_front_end, -ledger.stalled_s))

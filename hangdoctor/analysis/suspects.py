@@ -16,6 +16,7 @@ from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.model.code import Frame, RaisedError, Stack
 from hangdoctor.model.diagnosis import Confidence
 from hangdoctor.model.layers import is_own_code, layer_of, user_frame
+from hangdoctor.model.snapshot import pause_of
 
 _UNTIMED_GET = re.compile(r"\.get\((True|block=True)?\)|iter\([\w.]+\.get,")
 _UNSEEN_FEEDERS = re.compile(r"(?i)^TP_|grpc|event_engine|ray|^(server|client)\.poll")  # they call into Python
@@ -82,7 +83,7 @@ def is_waiting(graph: WaitGraph, member: Rank) -> bool:
     job, stack = graph.job, member.working_stack()
     if graph.is_blocked(member.number) or member.awaited_message or member.process.front_end:
         return True
-    if any(phase.idle for phase in member.process.phases) or stack is None or not stack.frames:
+    if pause_of(member.process.phases) or stack is None or not stack.frames:
         return True
     if member.process.gil_held:
         return False
@@ -186,7 +187,11 @@ def _stuck(graph: WaitGraph, live: list[Rank]) -> Suspicion | None:
 def _alone(graph: WaitGraph, live: list[Rank]) -> Suspicion | None:
     if len(graph.job.members) != 1 or graph.job.world_size > 1 or not live or not live[0].process.heartbeat_ns:
         return None
-    doing = "keeps looping, to no effect," if is_looping(graph.job, live[0]) else "waits"
+    is_in_step = any(
+        not phase.idle and graph.job.age_s(live[0], phase.since_ns) > _STILL_LOOPING_S
+        for phase in live[0].process.phases
+    )
+    doing = "keeps looping, to no effect," if is_looping(graph.job, live[0]) and not is_in_step else "waits"
     return Suspicion(live, "likely", f"{doing}{_place(live[0])}".rstrip(","))
 
 

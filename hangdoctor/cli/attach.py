@@ -23,7 +23,7 @@ from hangdoctor.cli.common import (
 )
 from hangdoctor.journal.options import seconds
 from hangdoctor.model.errors import InputError
-from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
+from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S, Gap
 from hangdoctor.reports.text import printable
 
 if TYPE_CHECKING:
@@ -67,7 +67,10 @@ def _take_with_metrics(attachment: "Attachment", url: str, watch_s: float, keep_
     from hangdoctor.coordinator import settings
     from hangdoctor.coordinator.server_watch import follow
 
-    endpoint = open_endpoint(url)
+    endpoint = open_endpoint(url, may_be_silent=True)
+    if endpoint.is_silent:
+        attachment.take_snapshot(watch_s, keep_locals).gaps.append(Gap("the metrics", "the endpoint did not answer"))
+        return
     stall_after_s = settings.merge([settings.from_environment()[0]]).stall_after or SHORTEST_DEFAULT_STALL_S
     follow(endpoint, watch_s - _WATCH_S or _SHORTEST_WATCH_S, stall_after_s, _show_progress)
     snapshot = attachment.take_snapshot(min(watch_s, _WATCH_S), keep_locals)
@@ -112,6 +115,8 @@ def attach(
         watch = max(seconds("--watch", watch), _SHORTEST_WATCH_S)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if metrics and not pids:
+        raise click.UsageError("--metrics needs the pid of the server too")
     if not pids:
         _list_jobs(as_json)
         return

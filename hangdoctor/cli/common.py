@@ -53,7 +53,7 @@ def say(message: str) -> None:
     click.echo(f"hangdoctor: {printable(message)}", err=True)
 
 
-def open_endpoint(url: str) -> "Endpoint":
+def open_endpoint(url: str, may_be_silent: bool = False) -> "Endpoint":
     from hangdoctor.collectors.metrics import Endpoint, checked_url
 
     try:
@@ -62,7 +62,8 @@ def open_endpoint(url: str) -> "Endpoint":
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     except InputError as error:
-        raise Failure(error) from None
+        if not (may_be_silent and endpoint.is_silent):
+            raise Failure(error) from None
     return endpoint
 
 

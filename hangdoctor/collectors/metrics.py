@@ -2,7 +2,6 @@
 
 import copy
 import http.client
-import math
 import re
 import time
 import urllib.parse
@@ -19,7 +18,7 @@ from hangdoctor.model.errors import InputError
 from hangdoctor.model.progress import Counters, Progress, Served
 from hangdoctor.plugin import Metrics
 
-_TIMEOUT_S = 3.0
+_TIMEOUT_S = 8.0
 _MAX_BYTES = 32 << 20
 _KEPT = 640
 _MAX_VALUE = 1e18
@@ -70,12 +69,12 @@ def _name_of(selector: str) -> str:
 def parse(text: str, names: Iterable[str]) -> list[Sample]:
     """Only the wanted lines are parsed: histograms make up most of a page, and one bad line spoils nothing."""
     wanted, samples = tuple(names), []
-    for line in (line for line in text.splitlines() if line.startswith(wanted)):
+    for line in (line.strip() for line in text.split("\n") if line.lstrip(' \t{"').startswith(wanted)):
         try:
             samples += [sample for family in text_string_to_metric_families(line) for sample in family.samples]
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, OverflowError):
             continue
-    return [sample for sample in samples if math.isfinite(sample.value) and 0 <= sample.value < _MAX_VALUE]
+    return [sample for sample in samples if 0 <= sample.value < _MAX_VALUE]
 
 
 def _select(samples: list[Sample], selectors: Sequence[str]) -> dict[Series, float]:
@@ -102,10 +101,13 @@ class Endpoint:
         self._totals = dict.fromkeys(_TOTALS, 0.0)
         self._history: deque[Counters] = deque(maxlen=_KEPT)
         self._progress = Progress(0, 0)
+        self.is_silent = False
 
     def read(self) -> bool:
         """Returns whether it answered; `failure` says why not."""
+        began_s = time.monotonic()
         text = gather({0: lambda: _fetch(self.url)}, _TIMEOUT_S + 1)[0]
+        self.is_silent = isinstance(text, Unavailable) and time.monotonic() - began_s >= _TIMEOUT_S
         if isinstance(text, Unavailable):
             self.failure = str(text)
             return False
@@ -119,6 +121,12 @@ class Endpoint:
             engines = ", ".join(dict.fromkeys(known.engine for known in self._known))
             self.failure = f"it has no request gauge of {engines or 'any plugin'}"
             return False
+        counters = [_name_of(selector) for selector in self._metrics.done]
+        if not _select(samples, self._metrics.done) and (
+            self._last.get("done") or not any(n in text for n in counters)
+        ):
+            self.failure = f"it has no value for {' or '.join(counters)}"
+            return False
         self._record(self._metrics, samples, time.time_ns())
         self.failure = ""
         return True
@@ -130,9 +138,9 @@ class Endpoint:
 
     def insist(self) -> None:
         if not self.read():
-            raise InputError(
-                f"cannot use {self.url}: {self.failure}; check the address, and that metrics are switched on"
-            )
+            advice = "the server may be hung already, so try `hangdoctor attach PID --metrics URL`"
+            advice = advice if self.is_silent else "check the address, and that metrics are switched on"
+            raise InputError(f"cannot use {self.url}: {self.failure}; {advice}")
 
     def _add_up(self, metrics: Metrics, samples: list[Sample]) -> bool:
         """Returns whether a counter went back, as after a restart. Each series is followed by itself."""
@@ -171,6 +179,6 @@ class Endpoint:
         answered_ns = self._progress.reported_ns
         observed_ns = time.time_ns() if self.failure else answered_ns
         progress = copy.copy(self._progress)
-        return Served(
-            self._metrics.engine, observed_ns, answered_ns, progress, list(self._history), self._metrics.lag_s
-        )
+        served = Served(self._metrics.engine, observed_ns, answered_ns, progress, list(self._history))
+        served.lag_s, served.refuses = self._metrics.lag_s, bool(self.failure) and not self.is_silent
+        return served

@@ -81,7 +81,9 @@ def _debugger() -> str:
 def _torch_folder() -> Path:
     spec = importlib.util.find_spec("torch")
     if spec is None or not spec.origin:
-        raise Unavailable("torch is not in this environment; `attach` and `analyze` need none, `demo` and `run` do")
+        raise Unavailable(
+            "torch is not in this environment; a job that uses it needs hangdoctor in its own, except for `attach`"
+        )
     return Path(spec.origin).parent
 
 

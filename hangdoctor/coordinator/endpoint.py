@@ -92,12 +92,14 @@ def serve(listen: str, status: Status) -> None:
             else:
                 self._send(404, "text/plain", b"try /healthz or /metrics\n")
 
+        do_HEAD = do_GET
+
         def _send(self, code: int, content_type: str, body: bytes) -> None:
             self.send_response(code)
             self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(b"" if self.command == "HEAD" else body)
 
         def log_message(self, format: str, *args: object) -> None:
             """stderr is the job's."""

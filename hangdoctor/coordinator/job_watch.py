@@ -131,6 +131,8 @@ class JobWatch:
     def tick(self, settings: Settings, interrupted_ns: int) -> Iterator[Event | Aftermath]:
         now_ns, patience = time.time_ns(), self._patience(settings)
         self._keep_time(patience, now_ns)
+        launchers = (tracked for tracked, role in self.members.items() if role not in WATCHED)
+        interrupted_ns = max([interrupted_ns, *(tracked.identity.stopping_ns for tracked in launchers)])
         if self._is_due(patience, now_ns):
             self._looked_ns, self._ended_when_looked = now_ns, sum(rank.has_ended for rank in self.watched)
             self.is_over = all(tracked.has_ended for tracked in self.ranks or self.watched)

@@ -206,6 +206,8 @@ class Coordinator:
         return True
 
     def run(self) -> None:
+        while self._link and not self._plan:  # a fault may be there at the first look
+            self._listen(_TICK_S)
         while True:
             command_ended = self._command_ended  # as of before the tick, which must see the ranks' ends
             self._guarded_tick()

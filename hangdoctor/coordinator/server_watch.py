@@ -1,5 +1,6 @@
 """Watches a server that has no agent, through its metrics, and looks at its processes when those call for it."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,11 +16,13 @@ from hangdoctor.coordinator.pace_watch import CLEAR_WINDOWS
 from hangdoctor.coordinator.patience import WaitHistory
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.errors import InputError
-from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S, Patience, Snapshot
+from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S, Ending, Patience, Process, Snapshot
 
 _EVERY_S = 1.0
 _LOOK_S = 2.0
 _SUSPENDED_S = 10.0
+_MAX_DEPARTED = 16
+_JUST_THEN_NS = 4_000_000_000
 
 
 def judge_metrics(endpoint: Endpoint, stall_after_s: float) -> Diagnosis:
@@ -49,6 +52,8 @@ class ServerWatch:
         self._history = WaitHistory()
         self._open: Incident | None = None
         self._stopped_since: dict[int, float] = {}
+        self._family: dict[tuple[int, int], tuple[Process, float]] = {}
+        self._departed: list[Process] = []
         self._next_look_s = self._slow_until_s = 0.0
         self._is_silent = self._has_remarked = False
 
@@ -60,11 +65,25 @@ class ServerWatch:
         stats = ((procfs.read_stat(pid), ticks) for pid, ticks in self._started.items())
         return any(stat and not stat.has_ended and stat.start_ticks == ticks for stat, ticks in stats)
 
+    def _follow_family(self, stats: dict[int, procfs.Stat], now_s: float) -> None:
+        """Keeps those that end after a long life: a look at the processes would find only their survivors."""
+        live = {(pid, stat.start_ticks) for pid, stat in stats.items() if not stat.has_ended}
+        for key in self._family.keys() - live:
+            process, since_s = self._family.pop(key)
+            if now_s - since_s >= self._stall_after_s:
+                process.observed_ns, process.ending = time.time_ns(), Ending(time.time_ns())
+                self._departed = [*self._departed[-_MAX_DEPARTED:], process]
+        since_s = now_s if self._family else -math.inf
+        for pid, ticks in live - self._family.keys():
+            self._family[pid, ticks] = Process(pid, 0, role="engine", title=stats[pid].name), since_s
+
     def _has_stopped_process(self, now_s: float) -> bool:
         """A gauge that went stale at 0 hides the requests that came after a worker froze."""
         tree = procfs.ProcessTree()
-        family = [member for pid in self._pids for member in (pid, *tree.descendants(pid))]
-        stopped = [pid for pid in family if (stat := procfs.read_stat(pid)) and procfs.stopped_by(pid, stat)]
+        family = (member for pid in self._pids for member in (pid, *tree.descendants(pid)))
+        stats = {pid: stat for pid in family if (stat := procfs.read_stat(pid))}
+        self._follow_family(stats, now_s)
+        stopped = [pid for pid, stat in stats.items() if procfs.stopped_by(pid, stat)]
         self._stopped_since = {pid: self._stopped_since.get(pid, now_s) for pid in stopped}
         return any(now_s - since_s >= self._stall_after_s for since_s in self._stopped_since.values())
 
@@ -76,6 +95,11 @@ class ServerWatch:
         snapshot = attachment.take_snapshot(_LOOK_S, keep_locals=False)
         self._endpoint.read()
         snapshot.served, snapshot.patience.progress_s = self._endpoint.served(), stall_after_s
+        known, advanced_ns = {process.pid for process in snapshot.watched}, snapshot.served.progress.advanced_ns
+        just_then = (p for p in self._departed if abs(p.observed_ns - advanced_ns) < _JUST_THEN_NS)
+        snapshot.processes += [process for process in just_then if process.pid not in known]
+        for process in snapshot.processes:
+            process.role = "engine" if process.role == "helper" and process.stopped_by else process.role
         return attachment.conclude(self._may_pause)
 
     def _tick(self) -> Iterator[Event]:
@@ -96,7 +120,11 @@ class ServerWatch:
             return
         # The threshold that is learnt grows with a slowdown, so that is judged by the shortest.
         shortest_s = self._chosen_s or SHORTEST_DEFAULT_STALL_S
-        is_hung = is_frozen or self._is_silent or judge_metrics(self._endpoint, self._stall_after_s).state == "hung"
+        is_hung = (
+            is_frozen
+            or (self._is_silent and not served.refuses)
+            or judge_metrics(self._endpoint, self._stall_after_s).state == "hung"
+        )
         is_slow = not is_hung and judge_metrics(self._endpoint, shortest_s).state == "slow"
         is_known = is_slow and now_s < self._slow_until_s
         if (is_hung or is_slow) and not is_known and now_s >= self._next_look_s:
@@ -106,7 +134,8 @@ class ServerWatch:
                 remarks = " ".join(incident.diagnosis.remarks) if incident else ""
                 if remarks and not self._has_remarked:
                     self._has_remarked = True
-                    yield Remark(f"no fault found. {remarks}")
+                    is_open = incident and incident.diagnosis.state == "unknown"
+                    yield Remark(f"{'cannot tell whether it is hung' if is_open else 'no fault found'}. {remarks}")
                 return
             self._open, is_known = None if incident.diagnosis.state == "slow" else incident, True
             yield incident

@@ -48,3 +48,5 @@ class Served(Struct, omit_defaults=True):
     history: list[Counters]
     lag_s: float = 0.0
     """How long a healthy engine's figures may stand still."""
+    refuses: bool = False
+    """It fails at once, which unlike silence is no sign of a hang."""

@@ -32,6 +32,14 @@ class Phase(Struct, omit_defaults=True):
     thread: int = 0
     timeout_s: float | None = None
     idle: bool = False
+    aside: bool = False
+    """Other threads have reported work, and this one never has."""
+
+
+def pause_of(phases: list[Phase]) -> Phase | None:
+    """An idle phase that holds for the whole process. An accept loop's does not, while a worker is in a step."""
+    at_work = {phase.thread for phase in phases if not phase.idle}
+    return next((phase for phase in phases if phase.idle and not phase.aside and at_work <= {phase.thread}), None)
 
 
 class Note(Struct):

@@ -1,5 +1,6 @@
 """A process's part in an engine, and the requests that it owes answers to."""
 
+import operator
 import time
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -44,10 +45,17 @@ class Requests:
         self._open: OrderedDict[Hashable, _Request] = OrderedDict()
         self._marks = api.marks
 
-    def _is_on(self) -> bool:
+    def _is_on(self, key: object, count: object = 1) -> bool:
         if self._marks is not api.marks:  # a forked child owes none of its parent's answers
             self._open, self._marks = OrderedDict(), api.marks
-        return self._marks is not None
+        if self._marks is None:
+            return False
+        try:
+            hash(key), operator.index(count)  # type: ignore[arg-type]
+        except TypeError:
+            self._marks.complain("Requests takes a hashable key and a whole count; this call is ignored")
+            return False
+        return True
 
     def _report(self, arrived: int, finished: int, latency_ns: int, outputs: int, first_output_ns: int) -> None:
         try:
@@ -59,18 +67,18 @@ class Requests:
 
     def arrived(self, key: Hashable, *, streams: bool = True) -> None:
         """With `streams`, its output is meant to go out as it is made."""
-        if self._is_on() and key not in self._open and len(self._open) < _MAX_OPEN:
+        if self._is_on(key) and key not in self._open and len(self._open) < _MAX_OPEN:
             self._open[key] = _Request(streams)
             self._report(1, 0, 0, 0, 0)
 
     def produced(self, key: Hashable, count: int = 1) -> None:
         """That many tokens were handed on, in one piece."""
-        if self._is_on() and count > 0 and (request := self._open.get(key)):
+        if self._is_on(key, count) and count > 0 and (request := self._open.get(key)):
             request.first_output_ns = request.first_output_ns or time.time_ns()
             self._report(0, 0, 0, int(count) if request.streams else 0, 0)
 
     def finished(self, key: Hashable) -> None:
         """It was answered, refused or aborted. An unknown key is ignored."""
-        if self._is_on() and (request := self._open.pop(key, None)):
+        if self._is_on(key) and (request := self._open.pop(key, None)):
             first_ns = request.first_output_ns - request.arrived_ns if request.streams else 0
             self._report(0, 1, max(0, time.time_ns() - request.arrived_ns), 0, max(0, first_ns))

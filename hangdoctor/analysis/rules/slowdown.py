@@ -114,7 +114,7 @@ def _backlog(ledger: Ledger, shortest_s: float) -> Finding | None:
     if span is None:
         return None
     before, now = span.at(span.start_ns).pending or 0, span.at(span.end_ns).pending or 0
-    grown = f"The backlog of {ledger.name} grew from {before} to {now} in {span.seconds:.0f} s."
+    grown = f"According to {ledger.name}, the backlog grew from {before} to {now} in {span.seconds:.0f} s."
     figures = {"pending": now, "backlog_per_s": span.rate("pending"), "done_per_s": span.rate("done")}
     earlier_s, latency_s = (_mean_latency_s(half) for half in span.parts(2))
     if latency_s is None:

@@ -87,7 +87,13 @@ def _with_pending_work(graph: WaitGraph, ledger: Ledger) -> Draft:
     symptom = f"{words.count(pending, 'request')} pending, and no work done for {ledger.stalled_s:.0f} s"
     left = [rank for rank in job.ranks.values() if rank.has_ended and rank not in members]
     suspicion = suspects.find_suspects(graph, [member for member in members if member not in advancing])
-    if left and not suspicion:
+    served = None if ledger.member else job.snapshot.served
+    silent_s = (served.observed_ns - served.answered_ns) / 1e9 if served else 0.0
+    if silent_s > ledger.stalled_s - ledger.patience_s:  # what it got done meanwhile is unknown
+        suspicion = None
+        symptom = f"the server stopped answering with {words.count(pending, 'request')} pending"
+    left += [engine for engine in job.engines if engine.has_ended and served]
+    if left and (served or not suspicion):
         suspicion = Suspicion(left, "possible", "ended")
     draft = _draft(graph, symptom, ledger.stalled_s, suspicion)
     if suspicion and suspicion.members is left:
@@ -98,10 +104,9 @@ def _with_pending_work(graph: WaitGraph, ledger: Ledger) -> Draft:
     )
     if ledger.member and ledger.member.has_ended:
         draft.evidence += [found.evidence for found in explain_ranks(job, [ledger.member.number], None, exited=True)]
-    if (served := job.snapshot.served) and not ledger.member and served.answered_ns < served.observed_ns:
-        draft.evidence.append(
-            f"The endpoint has not answered for {(served.observed_ns - served.answered_ns) / 1e9:.0f} s."
-        )
+    if silent_s:
+        draft.evidence.append(f"The endpoint has not answered for {silent_s:.0f} s.")
+        draft.confidence = draft.confidence if suspicion else "possible"
     if suspicion is None:
         _without_culprit(graph, draft, members)
     for member in suspicion.members if suspicion else filter(None, [ledger.member]):
@@ -110,6 +115,7 @@ def _with_pending_work(graph: WaitGraph, ledger: Ledger) -> Draft:
         draft.advice.append(
             "If one step may take this long, raise --stall-after or use hangdoctor.phase(name, timeout=...)."
         )
+    draft.advice = draft.advice or ["Start from the stacks below; the bundle has those of every thread."]
     return draft
 
 
