@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from hangdoctor.model.code import Frame, Frames, Hotspot, RaisedError, SourceLine, Stack, Task
 from hangdoctor.model.conditions import Pressure, Thread
 from hangdoctor.model.hardware import Hardware
+from hangdoctor.model.logs import Logs
 from hangdoctor.model.operations import Group, Link, Operation, SetupCall
 from hangdoctor.model.progress import Counters, Progress, Served
 from hangdoctor.model.ras import RasReport
@@ -145,6 +146,13 @@ class Gap(Struct, frozen=True):
     pid: int | None = None
 
 
+class Input(Struct, omit_defaults=True):
+    name: str
+    read_as: str = ""
+    skipped: str = ""
+    """Why, if it was not read."""
+
+
 class Patience(Struct, omit_defaults=True):
     """How long a wait may last before it is a hang."""
 
@@ -179,6 +187,9 @@ class Snapshot(Struct, omit_defaults=True):
     served: Served | None = None
     hardware: list[Hardware] = []
     ras: RasReport | None = None
+    logs: Logs | None = None
+    inputs: list[Input] = []
+    """The files that it was made from, where those are not one bundle."""
     later_endings: dict[int, Ending] = {}
     """By pid: how the processes ended, if the job never recovered."""
 
