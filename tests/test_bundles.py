@@ -76,10 +76,10 @@ def test_no_fault_exits_zero_and_a_folder_gives_its_newest_bundle(bundle):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:999]), "is truncated"),
         (lambda path: path.write_bytes(b""), "is empty"),
-        (lambda path: path.write_text("rank 0 timed out"), "it is no zip file"),
+        (lambda path: path.write_text("rank 0 timed out"), "nothing in it tells of a distributed job"),
         (lambda path: path.unlink(), "does not exist"),
-        (lambda path: path.unlink() or path.mkdir(), "holds no journals"),
-        (lambda path: path.unlink() or os.mkfifo(path), "neither a bundle nor a folder"),
+        (lambda path: path.unlink() or path.mkdir(), "holds no file"),
+        (lambda path: path.unlink() or os.mkfifo(path), "is empty"),
         (lambda path: rewrite(path, "manifest.json", lambda _: None), "it has no manifest.json"),
         (lambda path: rewrite(path, "manifest.json", lambda _: b"[]"), "another program's"),
         (lambda path: rewrite(path, "manifest.json", lambda m: m.replace(b": 1,", b": 2,")), "upgrade hangdoctor"),

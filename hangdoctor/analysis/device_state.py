@@ -24,7 +24,7 @@ def _on_device(process: Process) -> dict[int, Group]:
 
 
 def settled(processes: list[Process]) -> list[Process]:
-    """Only torch's watchdog retires an entry, and it may be stuck or switched off."""
+    """Only torch's watchdog retires an entry, and it may be stuck or switched off. A dump asks the device."""
     entered_by_all: dict[object, int] = {}
     for process in processes:
         views = _on_device(process)
@@ -32,7 +32,10 @@ def settled(processes: list[Process]) -> list[Process]:
             view = views.get(op.group)
             if view and view.exact and op.seq and op.state == "finished" and needs_everyone(op):
                 entered_by_all[group_key(view)] = max(entered_by_all.get(group_key(view), 0), op.seq)
-    return [_settle(process, entered_by_all) if _on_device(process) else process for process in processes]
+    return [
+        _settle(process, entered_by_all) if _on_device(process) and not process.from_dump else process
+        for process in processes
+    ]
 
 
 def _settle(process: Process, entered_by_all: dict[object, int]) -> Process:

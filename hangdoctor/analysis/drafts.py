@@ -189,6 +189,11 @@ def finish(graph: WaitGraph, draft: Draft) -> Finding:
     draft.evidence += _step_facts(graph, draft) if draft.holds_up_job else ()
     waited_s = draft.lasted_s or max((graph.age_s(wait) for wait in waits if not wait.background), default=0.0)
     _admit_thin_evidence(graph, draft, waits, waited_s)
+    if any(wait.rank.process.from_dump for wait in waits):
+        waited_s = 0.0
+        if draft.kind != "mismatch":
+            draft.confidence = "likely" if draft.confidence == "proven" else draft.confidence
+            draft.evidence.append("A dump has no time of its own, so this takes it that the job had stopped.")
     return Finding(
         kind=draft.kind,
         confidence=draft.confidence,

@@ -59,6 +59,11 @@ class SharedGroup:
             return 0
         return min((view.issued for view in self.comparable.values()), default=0)
 
+    def has_finished(self, rank: int, seq: int) -> bool:
+        if known := self.collectives.get(rank, {}).get(seq):
+            return known.state == "finished"
+        return rank in self.comparable and seq <= self.comparable[rank].completed
+
     def at(self, seq: int) -> dict[int, Operation]:
         return {rank: self.collectives[rank][seq] for rank in self.comparable if seq in self.collectives[rank]}
 

@@ -129,7 +129,7 @@ class WaitFinder:
                 unknown.add(member)
             elif view is None or view.issued < seq:
                 missing.add(member)
-            elif theirs is None or theirs.state != "finished":
+            elif not group.has_finished(member, seq):
                 (missing if theirs and self._is_queued(member, group, theirs) else inside).add(member)
         return Needs(frozenset(missing), frozenset(unknown), frozenset(inside))
 
@@ -149,7 +149,10 @@ class WaitFinder:
         if operation.seq and counted and not any_source:
             queued = any(op.seq == operation.seq and self._is_queued(peer.number, group, op) for op in halves)
             return (count or 0) >= operation.seq and not queued
-        if any(op.state in _OPEN and op.tag == operation.tag for op in halves):
+        if any(
+            op.state in _OPEN and op.tag == operation.tag and not self._is_queued(peer.number, group, op)
+            for op in halves
+        ):
             return True
         return None if group.first_view.on_device and any(op.state == "unknown" for op in halves) else False
 

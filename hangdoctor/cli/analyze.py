@@ -10,13 +10,14 @@ from hangdoctor.cli.inputs import load
 
 
 @click.command()
-@click.argument("path", type=click.Path(path_type=Path, readable=False))
+@click.argument("paths", metavar="PATH...", type=click.Path(path_type=Path, readable=False), nargs=-1, required=True)
 @json_option
-def analyze(path: Path, as_json: bool) -> None:
-    """Diagnose afresh from a bundle, or from the journal folder that a killed job left behind.
+def analyze(paths: tuple[Path, ...], as_json: bool) -> None:
+    """Diagnose a dead job from whatever it left: a bundle, journals, Flight Recorder dumps, logs or py-spy dumps.
 
-    Needs no torch. Exits 0 for no fault, 3 for a fault and 1 for an error.
+    Give files, folders or archives, or - for the standard input. Needs no torch.
+    Exits 0 for no fault, 3 for a fault and 1 for an error.
     """
-    diagnosis, snapshot = load([path])
+    diagnosis, snapshot = load(paths)
     show(diagnosis, snapshot, as_json)
     sys.exit(FAULT_FOUND if diagnosis.is_fault else 0)

@@ -1,43 +1,69 @@
 """Turns the paths that a user gives into one diagnosed snapshot."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import click
-
-from hangdoctor.cli.common import Failure
+from hangdoctor.cli.common import Failure, say
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.errors import InputError
-from hangdoctor.model.snapshot import Snapshot
+from hangdoctor.model.snapshot import Input, Snapshot
+
+_LISTED = 8
 
 
-def _load(path: Path) -> list[Snapshot]:
-    from hangdoctor.bundle.reader import read_bundle
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
 
-    if not path.exists():
-        raise InputError(f"{path} does not exist; give a bundle, such as hangdoctor-out/*.zip, or a journal folder")
-    if path.is_file() and path.suffix != ".journal":
-        return [read_bundle(path)]
-    if not path.is_dir():
-        raise InputError(f"{path} is neither a bundle nor a folder; for a journal, give the folder that holds it")
-    if (bundles := sorted(path.glob("*.zip"), key=lambda bundle: bundle.stat().st_mtime)) and not any(
-        path.glob("*.journal")
+    # With no thread of its own to redraw it, since the workers that parse dumps are forked.
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task, shown = bar.add_task("Reading"), -1
+
+        def show(done: int, total: int) -> None:
+            nonlocal shown
+            if shown != (shown := 100 * done // max(1, total)):
+                bar.update(task, completed=shown, refresh=True)
+
+        yield show
+
+
+def _say_what_was_read(inputs: list[Input]) -> None:
+    for verb, by_kind in (
+        ("read", Counter(noted.read_as for noted in inputs if not noted.skipped)),
+        ("skipped", Counter(noted.skipped for noted in inputs if noted.skipped)),
     ):
-        click.echo(f"hangdoctor: reading the newest bundle, {click.format_filename(bundles[-1])!r}", err=True)
-        return [read_bundle(bundles[-1])]
-    from hangdoctor.collectors.journal_folder import read_folder
-
-    return read_folder(path)
+        for kind, count in by_kind.most_common(_LISTED):
+            first = next(noted.name for noted in inputs if kind == (noted.skipped or noted.read_as))
+            say(f"{verb} {first}{f' and {count - 1} more' if count > 1 else ''}: {kind}")
+        if rest := sum(count for _, count in by_kind.most_common()[_LISTED:]):
+            say(f"{verb} {rest} more; `hangdoctor report` lists them")
 
 
 def load(paths: Sequence[Path]) -> tuple[Diagnosis, Snapshot]:
     from hangdoctor.analysis.diagnose import diagnose
+    from hangdoctor.coordinator.post_mortem import read_files
 
-    (path,) = paths
+    gc.disable()  # it would walk every operation again and again, and none is garbage
     try:
-        launches = [(diagnose(snapshot), snapshot) for snapshot in _load(path)]
+        with _progress_bar() as progress:
+            snapshots = read_files(paths, progress)
+        launches = [(diagnose(snapshot), snapshot) for snapshot in snapshots]
     except InputError as error:
         raise Failure(error) from None
     except OSError as error:
-        raise Failure(f"cannot read {error.filename or path}: {error.strerror}; only its owner may read it") from None
-    return next((launch for launch in reversed(launches) if launch[0].is_fault), launches[-1])
+        raise Failure(
+            f"cannot read {error.filename or paths[0]}: {error.strerror}; only its owner may read it"
+        ) from None
+    finally:
+        gc.enable()
+    diagnosis, snapshot = next((launch for launch in reversed(launches) if launch[0].is_fault), launches[-1])
+    _say_what_was_read(snapshot.inputs)
+    return diagnosis, snapshot

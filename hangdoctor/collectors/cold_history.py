@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from hangdoctor.collectors.blocked_calls import BlockedCall
 from hangdoctor.collectors.recorder_memory import Entry
 from hangdoctor.collectors.torch_state import TorchState
-from hangdoctor.journal.join import fold_batches
 from hangdoctor.model import torch_names
+from hangdoctor.model.batches import fold_batches
 from hangdoctor.model.code import Frame, Frames, Stack
 from hangdoctor.model.layers import layer_of
 from hangdoctor.model.operations import POINT_TO_POINT, UNNAMED, Group, Operation, OperationState, SetupCall

@@ -10,6 +10,7 @@ from hangdoctor.collectors.secrets import mask_text
 from hangdoctor.journal import places
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.reader import Hindsight, Identity, read_process
+from hangdoctor.model.errors import InputError
 from hangdoctor.model.operations import Group, Operation
 from hangdoctor.model.snapshot import Ending, Process
 from hangdoctor.readers import flight_recorder
@@ -45,7 +46,7 @@ def save_observed(file: JournalFile, observed: Observed) -> None:
 def _read_dump(file: JournalFile, groups: list[Group]) -> list[Operation]:
     try:
         return flight_recorder.read_operations(file.beside(places.RECORDER_DUMP).read_bytes(), groups)
-    except (OSError, msgspec.DecodeError, UnicodeError):
+    except (OSError, InputError):
         return []
 
 

@@ -8,29 +8,16 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 
+from hangdoctor.model.batches import fold_batches
 from hangdoctor.model.operations import Group, Operation
 
 _NOT_OVER = ("issued", "unknown")
-_BATCH_END = "coalesced"
 
 
 def _is_irregular(operation: Operation) -> bool:
     """The backend and the recorder may count these differently."""
     irregular = ("reduce_scatter", "reduce_scatter_tensor_coalesced", "monitored_barrier")
     return operation.name in irregular or bool(operation.batch)
-
-
-def fold_batches(entries: list[Operation]) -> list[Operation]:
-    """A closing entry carries the state of the entries that share its numbers."""
-    ends = {(end.group, end.seq, end.batch): end for end in entries if end.name == _BATCH_END}
-    members = [entry for entry in entries if entry.name != _BATCH_END]
-    for entry in members:
-        key = entry.group, entry.seq, entry.batch
-        end = ends.get(key)
-        entry.batch = 0
-        if end and entry.state in _NOT_OVER:
-            entry.state, entry.finished_ns, entry.batch = end.state, end.finished_ns, (end.seq or 0) + 1
-    return members
 
 
 def _match(tapped: list[Operation], entries: list[Operation]) -> tuple[dict[int, list[Operation]], list[Operation]]:

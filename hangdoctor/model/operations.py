@@ -87,6 +87,8 @@ class Group(Struct, omit_defaults=True):
     """`issued` then counts this end's messages."""
     issued: int = 0
     """The position of the last collective that the rank entered."""
+    completed: int = 0
+    """A position up to which those that the history lacks are known to have finished."""
     exact: bool = True
     """False if positions cannot be compared with those of other ranks."""
     numbering: Literal["either", "recorder", "backend", "stacks"] = "either"

@@ -91,6 +91,8 @@ class Process(Struct, omit_defaults=True):
     """When it was last seen getting on with operations that its history lacks."""
     history_unread: bool = False
     """Nothing is known of what it issued."""
+    from_dump: bool = False
+    """Only a Flight Recorder dump is known of it. That has no time, so `observed_ns` is made up."""
     groups: list[Group] = []
     operations: list[Operation] = []
     """In the order issued. The oldest may have been overwritten."""

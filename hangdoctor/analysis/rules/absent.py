@@ -77,7 +77,7 @@ def _judge_parked(graph: WaitGraph, rank: Rank, wait: Wait) -> Lateness | None:
     # If that input can never come, or work is pending meanwhile, it is a stall: no collective is to blame.
     if pending == 0 or activity.waits_for_input(graph.job, rank, wait.group):
         return Lateness.IDLE
-    return None if process.stacks or pending else Lateness.UNCLEAR
+    return None if process.stacks or pending or process.from_dump else Lateness.UNCLEAR
 
 
 def _is_starting_up(wait: Wait) -> bool:
@@ -136,8 +136,10 @@ def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
         culprits,
         set(culprits),
         wait.since_ns,
-        _headline(culprits, wait),
+        _headline([number for number in culprits if number in wait.needs.missing] or culprits, wait),
     )
+    if wait.needs.missing.intersection(culprits) and (elsewhere := set(culprits) - wait.needs.missing):
+        draft.headline += f"; {words.do(elsewhere, 'holds')} up others in the same way"
     draft.group, draft.divergences = wait.group, [{wait.rank.number: wait.call}]
     places: dict[str, list[int]] = {}
     for number in culprits:
@@ -148,9 +150,13 @@ def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
     draft.evidence = [words.sentence(f"{words.do(ranks, 'is', 'are')} at {place}") for place, ranks in places.items()]
     target = words.call_place(wait.rank, wait.call)
     draft.advice = [f"Find what keeps {name_ranks(culprits)} from reaching {target or wait.call.name}."]
-    if not job.snapshot.watched_s:
+    if first.process.from_dump:
+        draft.advice.append(
+            "A dump has no stacks. Next time, `hangdoctor attach` or `hangdoctor run` will show the line."
+        )
+    elif not job.snapshot.watched_s:
         draft.advice[0] += " If it is only slow, raise --stall-after, or use hangdoctor.phase(name, timeout=...)."
-    if wait.is_parked:
+    if wait.is_parked and not first.process.from_dump:
         draft.advice.append("If it only waits for work there, mark that with `with hangdoctor.idle():`.")
     if job.snapshot.post_mortem and not wait.failed and graph.age_s(wait) < SHORTEST_DEFAULT_STALL_S:
         draft.confidence = "possible"
@@ -196,4 +202,6 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         waits = {number: wait for number, wait in late.items() if (wait.operation is None) == in_setup}
         if waits:
             first = min(waits.values(), key=lambda wait: wait.since_ns)
+            if len(waits) > 1 and not waits.keys() <= first.needs.missing:
+                first = next((w for w in graph.waits_on(waits) if waits.keys() <= w.needs.missing), first)
             yield outlasting_draft(graph, first) or _draft(graph, sorted(waits), first)

@@ -22,10 +22,8 @@ from hangdoctor.model.streams import FATAL_ERRORS
 
 _MAX_EXPLAINED = 4
 _ALSO_A_VICTIMS = (220, 226, 719)  # a link has two ends, and a kernel may trap when it gives up on a peer
-_ADVICE = (
-    "Find the kernel with `cuda-gdb -batch -p PID -ex 'info cuda kernels'`, or rerun with CUDA_LAUNCH_BLOCKING=1. "
-    "Check `nvidia-smi` and `dmesg` for Xid errors."
-)
+_FIND_KERNEL = "Find the kernel with `cuda-gdb -batch -p PID -ex 'info cuda kernels'`."
+_ADVICE = "Check `nvidia-smi` and `dmesg` on that host for Xid errors, or rerun with CUDA_LAUNCH_BLOCKING=1."
 
 
 def _errors(member: Rank, of_its_own: bool) -> list[Explanation]:
@@ -44,14 +42,17 @@ def _unanswered_s(job: Job, member: Rank) -> float:
 
 
 def _is_left_behind(wait: Wait) -> bool:
-    """Every other member has finished the operation."""
+    """Every other member has finished the operation, or one has finished a later one that needs them all."""
     op, group = wait.operation, wait.group
-    if op is None or group is None or op.counted_apart or len(group.members) < 2:
+    if op is None or group is None or op.counted_apart or not op.seq or len(group.members) < 2:
         return False
-    if not (needs_everyone(op) or op.replay_ns):  # a root finishes a broadcast whether or not its data arrives
-        return False
-    others = [theirs for number, theirs in group.at(op.seq or 0).items() if number != wait.rank.number]
-    return len(others) + 1 == len(group.members) and all(theirs.state == "finished" for theirs in others)
+    others, seq = [member for member in group.members if member != wait.rank.number], op.seq
+    is_binding = needs_everyone(op) or bool(op.replay_ns)  # a root finishes a broadcast whether or not it arrives
+    return (is_binding and all(group.has_finished(member, seq) for member in others)) or any(
+        later.state == "finished" and needs_everyone(later) and position > seq
+        for member in others
+        for position, later in group.collectives.get(member, {}).items()
+    )
 
 
 def _unfinished(graph: WaitGraph) -> list[Wait]:
@@ -131,7 +132,7 @@ def _draft(graph: WaitGraph, suspects: list[Rank], blamed: bool, what: str, wait
         draft.explain(_faults(job, member))
         if state := gpu_state(job, member):
             draft.evidence.append(f"On {member.name}, {state}.")
-    draft.advice.append(_ADVICE)
+    draft.advice += [_ADVICE] if job.snapshot.post_mortem else [_FIND_KERNEL, _ADVICE]
     return draft
 
 
@@ -151,15 +152,25 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         draft = _draft(graph, failed, True, f"failed, and {_what(failed[0], behind)}", waits)
         draft.confidence = "proven" if set(failed) <= set(suspects) else "likely"
         draft.involved |= {member.number for member in suspects}
+    elif behind:
+        draft = _draft(graph, list(behind), True, _what(next(iter(behind)), behind), [*behind.values()])
+        if len(behind) > 1:
+            draft.headline = (
+                f"the devices of {words.name_members(job, draft.culprits)} never finished work that their peers did"
+            )
+            draft.evidence[:0] = [f"The device of {member.name} {_what(member, behind)}." for member in behind][
+                :_MAX_EXPLAINED
+            ]
+        draft.involved |= {member.number for member in halted}
     elif suspects:
         (first, *rest), what = suspects, _what(suspects[0], behind)
-        blamed = not rest and (first in behind or (first.halt is not None and _stands_alone(graph, first)))
+        blamed = not rest and first.halt is not None and _stands_alone(graph, first)
         is_same = all(_what(member, behind) == what for member in rest)
-        draft = _draft(graph, suspects, blamed, what if is_same else "stopped", [*behind.values()])
+        draft = _draft(graph, suspects, blamed, what if is_same else "stopped", [])
         if not blamed:
             draft.involved |= {number for number in job.ranks if not graph.waits[number]}
             draft.evidence.append("A kernel may wait for a peer in a way that is not on record, so no rank is blamed.")
-        elif len(job.ranks) > 1 and first not in behind:
+        elif len(job.ranks) > 1:
             draft.evidence.append(
                 "If that stretch holds communication that is not on record, a peer may have skipped it."
             )

@@ -22,6 +22,8 @@ def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
         or (wait.group and wait.group.shows_only_waiting)
     ):
         return False
+    if wait.rank.process.from_dump:  # torch writes one when it gives up
+        return graph.is_overdue(wait)
     if wait.failed:
         end = graph.ends.get(wait.rank.number)
         return end is not None and end.standing == "consequence"
@@ -52,6 +54,9 @@ def _from_waits(graph: WaitGraph, stuck: list[Wait]) -> Draft:
             f"There is no trace of {name_ranks(unseen)} here: on another node, never started, {unwatched}."
         ]
         draft.advice = ["Look at the node that should run them, and check that they were started."]
+        if first.rank.process.from_dump:
+            draft.evidence = [f"There is no dump of {name_ranks(unseen)}. A rank that has died or frozen writes none."]
+            draft.advice = ["Look for their dumps on the other nodes. If there are none, read those ranks' logs first."]
     else:
         draft.evidence = ["The group's members or positions are not on record, so the ranks cannot be compared."]
         draft.advice = ["Compare the stacks in the bundle: the rank that stands elsewhere is the one to look at."]

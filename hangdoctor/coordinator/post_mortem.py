@@ -1,0 +1,189 @@
+"""Recognises each of a dead job's files by its content, and merges them into one snapshot."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from hangdoctor.bundle.reader import read_bundle
+from hangdoctor.bundle.recognition import is_bundle
+from hangdoctor.journal.layout import MAGIC
+from hangdoctor.model.errors import InputError
+from hangdoctor.model.snapshot import Gap, Input, Process, Snapshot
+from hangdoctor.readers.dump_pool import DumpPool
+from hangdoctor.readers.dump_ranks import DumpFile, read_ranks
+from hangdoctor.readers.flight_recorder import Dump
+from hangdoctor.readers.logs import LogReader
+from hangdoctor.readers.unpacking import File, Unpacker, files_under
+
+MAX_DUMP_BYTES = 512 << 20
+BUNDLE, JOURNAL, DUMP = "a bundle", "a journal", "a Flight Recorder dump"
+_OF_A_JOURNAL = re.compile(r"\d+-\d+\.[a-z]+")
+_JSON_DUMP = re.compile(r'\s*\{.*?"(pg_config|pg_status|collective_seq_id)"\s*:', re.DOTALL)
+_SAME_RUN_NS = 120 * 10**9
+
+Progress = Callable[[int, int], None]
+"""Takes the bytes read, and the bytes in all."""
+
+
+def _is_text(head: bytes) -> bool:
+    """A log on NFS may have a run of zeros in it, so a few do not settle it."""
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    return sum(character in "\0\ufffd" for character in text) * 4 < len(text)
+
+
+class _Intake:
+    def __init__(self, spool: Path) -> None:
+        self._spool, self._pool, self._logs = spool, DumpPool(), LogReader()
+        self.inputs: dict[str, Input] = {}
+        self._dumps: list[DumpFile] = []
+        self._bundles: list[tuple[int, Input, Path]] = []
+        self._journals: dict[str, tuple[Path, list[Input]]] = {}
+        self._has_logs = False
+
+    def skip(self, name: str, why: str) -> None:
+        self.inputs.setdefault(name, Input(name)).skipped = why
+
+    def _note(self, file: File, read_as: str) -> Input:
+        self.inputs[file.name] = Input(file.name, read_as)
+        return self.inputs[file.name]
+
+    def _keep_dump(self, noted: Input, modified_ns: int, result: Dump | InputError) -> None:
+        if isinstance(result, InputError):
+            noted.skipped = str(result)
+        else:
+            self._dumps.append(DumpFile(noted, result, modified_ns))
+
+    def _keep_journal(self, file: File) -> None:
+        folder, _, name = file.name.replace("\\", "/").rpartition("/")
+        if folder not in self._journals:
+            self._journals[folder] = file.path.parent if file.path else Path(tempfile.mkdtemp(dir=self._spool)), []
+        place, noted = self._journals[folder]
+        if not file.path:
+            with (place / name).open("wb") as copy:
+                shutil.copyfileobj(file.stream, copy)
+        if name.endswith(".journal"):
+            noted.append(self._note(file, JOURNAL))
+
+    def visit(self, file: File) -> bool:
+        head, name = file.head, file.name.replace("\\", "/").rpartition("/")[2]
+        if head.startswith(b"PK\3\4") and file.path:
+            if not is_bundle(file.path):
+                return False
+            self._bundles.append((file.modified_ns, self._note(file, BUNDLE), file.path))
+        elif _OF_A_JOURNAL.fullmatch(name) and (not file.path or file.path.with_suffix(".journal").exists()):
+            self._keep_journal(file)
+        elif head.startswith(MAGIC):
+            raise InputError("it is a journal under another name; give the folder as the job left it")
+        elif re.match(b"\x80[\2-\5]", head) or _JSON_DUMP.match(
+            head.decode(json.detect_encoding(head), errors="replace")
+        ):
+            if len(content := file.stream.read(MAX_DUMP_BYTES + 1)) > MAX_DUMP_BYTES:
+                raise InputError(f"it is larger than {MAX_DUMP_BYTES >> 20} MB, the limit for a dump")
+            self._pool.submit(content, partial(self._keep_dump, self._note(file, DUMP), file.modified_ns))
+        elif not _is_text(head):
+            raise InputError("it is neither text, a dump nor a bundle" if head else "it is empty")
+        elif kinds := self._logs.read(file.name, file.stream):
+            self._has_logs = True
+            self._note(file, ", ".join(kinds))
+        else:
+            raise InputError("nothing in it tells of a distributed job")
+        return True
+
+    def _own_evidence(self) -> list[Snapshot]:
+        """The newest bundle, or else the newest folder of journals: one snapshot for each launch in it."""
+        from hangdoctor.collectors.journal_folder import read_folder
+
+        journals = sorted(self._journals.items(), key=lambda item: max(map(_started, item[1][1]), default=""))
+        bundles = sorted(self._bundles, key=lambda bundle: bundle[0])
+        choices = [(noted, partial(read_folder, place)) for _, (place, noted) in journals if noted]
+        choices += [([noted], partial(lambda path: [read_bundle(path)], path)) for _, noted, path in bundles]
+        found: list[Snapshot] = []
+        for noted, read in reversed(choices):
+            try:
+                why = "newer evidence was read; `hangdoctor compare` takes several bundles" if found else ""
+                found = found or read()
+            except InputError as error:
+                why = str(error)
+            for each in noted:
+                each.skipped = why
+        return found
+
+    def _add_dumps(self, snapshot: Snapshot, ranks: list[Process]) -> None:
+        """To a bundle or journals they add only the ranks of other nodes."""
+        if snapshot.ranks:
+            since_ns = min(rank.started_ns for rank in snapshot.ranks) - _SAME_RUN_NS
+            until_ns = max(rank.heartbeat_ns or rank.observed_ns for rank in snapshot.ranks) + _SAME_RUN_NS
+            newest_ns = max((op.entered_ns for rank in ranks for op in rank.operations[-1:]), default=0)
+            known = {rank.rank for rank in snapshot.ranks}
+            ranks = [rank for rank in ranks if rank.rank not in known and since_ns <= newest_ns <= until_ns]
+            for file in () if ranks else self._dumps:
+                file.input.skipped = (
+                    file.input.skipped or "it is of another run, or adds no rank to the agent's records"
+                )
+        snapshot.processes += ranks
+
+    def snapshots(self) -> list[Snapshot]:
+        self._pool.finish()
+        found = self._own_evidence()
+        if not found and not self._has_logs and not self._dumps:
+            return []
+        found = found or [Snapshot([], post_mortem=True)]
+        if self._dumps:
+            self._add_dumps(found[-1], read_ranks(self._dumps))
+        if self._has_logs:
+            self._logs.add_to(found[-1])
+        inputs = list(self.inputs.values())
+        lost = [Gap(noted.name, noted.skipped) for noted in inputs if noted.skipped and noted.read_as == DUMP]
+        for snapshot in found if len(inputs) > 1 or not self._bundles else ():
+            snapshot.inputs, snapshot.gaps = inputs, [*snapshot.gaps, *lost]
+        return [snapshot for snapshot in found if snapshot.processes or self._has_logs or self._bundles]
+
+    def close(self) -> None:
+        self._pool.finish()
+
+
+def _started(journal: Input) -> str:
+    return journal.name.rpartition("-")[2]
+
+
+def _nothing_read(paths: Sequence[Path], inputs: list[Input]) -> InputError:
+    wanted = "give a bundle, a journal folder, Flight Recorder dumps or the job's logs"
+    if not inputs:
+        return InputError(f"{paths[0]} holds no file; {wanted}")
+    first = max(inputs, key=lambda noted: bool(noted.read_as))
+    said = first.skipped if first.name in first.skipped else f"{first.name}: {first.skipped}"
+    others = f" (and {len(inputs) - 1} more could not be used)" if inputs[1:] else ""
+    return InputError(f"{said}{others}" + ("" if ";" in first.skipped else f"; {wanted}"))
+
+
+def read_files(paths: Sequence[Path], progress: Progress) -> list[Snapshot]:
+    """One snapshot for each launch, the oldest first."""
+    for path in paths:
+        if str(path) != "-" and not path.exists():
+            raise InputError(f"{path} does not exist; give a bundle, such as hangdoctor-out/*.zip, or a job's folder")
+    with tempfile.TemporaryDirectory(prefix="hangdoctor-") as spool:
+        intake, done = _Intake(Path(spool)), 0
+        # A journal is read together with the files beside it.
+        given = (path.parent if path.suffix == ".journal" else path for path in paths)
+        files = {file.resolve(): file for path in given for file in files_under(path, intake.skip)}.values()
+        total = sum(file.stat().st_size for file in files if file.is_file())
+
+        def advance(size: int) -> None:
+            nonlocal done
+            progress(done := done + size, total)
+
+        unpacker = Unpacker(Path(spool), intake.visit, intake.skip, advance)
+        try:
+            for file in files:
+                before = done
+                unpacker.read(file)
+                advance(max(0, before + (file.stat().st_size if file.is_file() else 0) - done))
+            if snapshots := intake.snapshots():
+                return snapshots
+        finally:
+            intake.close()
+        raise _nothing_read(paths, list(intake.inputs.values()))

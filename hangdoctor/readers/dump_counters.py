@@ -1,0 +1,100 @@
+"""A rank's position in the groups for which its dump has no entry: all finished, or overwritten.
+
+The counters of `pg_status` tell, but they are keyed by an id that is local to the process.
+"""
+
+from collections.abc import Iterator
+
+from hangdoctor.model.operations import POINT_TO_POINT, Group
+from hangdoctor.readers.flight_recorder import Dump, Status
+
+Views = dict[int, tuple[Dump, dict[str, Group]]]
+"""By rank: its dump, and its groups by name."""
+
+_NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+_FAR_AHEAD = 64
+_ABORTED = 1  # an operation that timed out may be retired like one that finished
+
+
+def _ids_by_name(dump: Dump) -> dict[str, int]:
+    """Ids and numeric names both count up as groups are made, so they pair up in order if the entries agree."""
+    ids = {entry[0].group: entry[0].group_id for entry in dump.entries}
+    names = [name for name in dump.groups if name.isascii() and name.isdecimal() and len(name) < 10]
+    if len(names) == len(dump.groups) == len(dump.status):
+        in_order = dict(zip(sorted(names, key=int), sorted(dump.status), strict=True))
+        return in_order if ids.items() <= in_order.items() else ids
+    return ids
+
+
+class _Seen:
+    """What the entries of all ranks show of one group."""
+
+    def __init__(self) -> None:
+        self.first_unfinished, self.last = 1 << 63, 0
+        self.counters_are_positions = True
+
+
+def _survey(views: Views) -> dict[object, _Seen]:
+    found: dict[object, _Seen] = {}
+    for dump, own in views.values():
+        mine = {name: found.setdefault((name, view.members), _Seen()) for name, view in own.items()}
+        for call in {id(entry[0]): entry[0] for entry in dump.entries}.values():
+            if seen := mine.get(call.group):
+                # gloo's counters, and those of the backend that came with torch 2.15, count something else.
+                seen.counters_are_positions &= call.backend == "nccl" and call.name not in POINT_TO_POINT
+        for call, _, seq, _, _, is_over in dump.entries:
+            if not is_over and call.name not in POINT_TO_POINT and (seen := mine.get(call.group)):
+                seen.first_unfinished = min(seen.first_unfinished, seq)
+        for name, view in own.items():
+            mine[name].last = max(mine[name].last, view.issued)
+    return found
+
+
+def _place(view: Group, seen: _Seen, status: Status | None, unclaimed: list[Status]) -> None:
+    if not seen.counters_are_positions or not seen.last:
+        view.exact = False
+    elif status:
+        view.issued = max(0, status.last_enqueued_collective)
+        view.completed = max(0, status.last_completed_collective)
+    else:  # whichever counter is this group's, it may be known to be short of what the others wait in
+        could_be_there = any(seen.first_unfinished <= s.last_enqueued_collective <= seen.last for s in unclaimed)
+        view.exact = bool(unclaimed) and seen.first_unfinished <= seen.last and not could_be_there
+        view.issued = view.completed = seen.first_unfinished - 1 if view.exact else 0
+
+
+def fill_in(views: Views) -> None:
+    survey = _survey(views)
+    for dump, own in views.values():
+        ids, entries = _ids_by_name(dump), dump.entries
+        is_whole = bool(entries) and entries[-1][1] + 1 == len(entries) and any(entry[5] for entry in entries)
+        unclaimed = [status for key, status in dump.status.items() if key not in ids.values()]
+        oldest = {e[0].group: e[2] for e in reversed(entries) if e[0].name not in POINT_TO_POINT}
+        listed = {entry[0].group for entry in entries}
+        for name, view in own.items():
+            seen, status = survey[name, view.members], dump.status.get(ids.get(name, -1))
+            if name not in listed and not is_whole:
+                _place(view, seen, status, unclaimed)
+            elif status and seen.counters_are_positions:
+                view.completed = max(0, status.last_completed_collective)
+            elif not any(entry[5] for entry in entries):  # it leaves out what has finished
+                view.completed = oldest.get(name, view.issued + 1) - 1
+
+
+def contradictions(views: Views) -> Iterator[tuple[int, int]]:
+    """Pairs of a rank that never issued an operation, and one that finished it although it needs everyone."""
+    furthest: dict[object, tuple[int, int]] = {}
+    for rank, (dump, own) in views.items():
+        finished = {
+            call.group: seq
+            for call, _, seq, _, _, is_over in dump.entries
+            if is_over and call.name.startswith(_NEEDS_EVERYONE)
+        }
+        for name, view in own.items():
+            # A root may get a few broadcasts ahead, so a bare counter takes a wide margin.
+            reached = max(finished.get(name, 0), view.completed - _FAR_AHEAD)
+            furthest[name, view.members] = max(furthest.get((name, view.members), (0, 0)), (reached, rank))
+    for rank, (_, own) in views.items():
+        for name, view in own.items():
+            reached, ahead = furthest[name, view.members]
+            if view.exact and view.issued + _ABORTED < reached and ahead != rank:
+                yield rank, ahead

@@ -1,0 +1,64 @@
+"""Parses dumps in other processes. Even plain data can be built to crash an unpickler or to fill memory."""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+
+from hangdoctor.model.errors import InputError
+from hangdoctor.readers.flight_recorder import Dump, parse
+
+_MAX_WORKERS = 8
+_SPARE_BYTES, _BYTES_A_BYTE = 512 << 20, 60
+_SPARE_S, _BYTES_A_SECOND = 10, 1 << 20
+
+Done = Callable[[Dump | InputError], None]
+
+
+def _parse_within_limits(content: bytes) -> Dump:
+    gc.disable()  # it would take longer than the parsing
+    if sys.platform == "linux":
+        import resource
+
+        with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as sizes:
+            allowed = (
+                int(sizes.read().split()[0]) * resource.getpagesize() + _SPARE_BYTES + _BYTES_A_BYTE * len(content)
+            )
+            resource.setrlimit(resource.RLIMIT_AS, (allowed, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    if sys.platform != "win32":
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _SPARE_S + len(content) / _BYTES_A_SECOND)
+    return parse(content)
+
+
+class DumpPool:
+    """Each worker has one file at a time, so a crash tells which."""
+
+    def __init__(self) -> None:
+        self._size = min(os.cpu_count() or 1, _MAX_WORKERS)
+        self._busy: deque[tuple[ProcessPoolExecutor, Future[Dump], Done]] = deque()
+
+    def _collect(self) -> ProcessPoolExecutor:
+        worker, future, done = self._busy.popleft()
+        try:
+            result: Dump | InputError = future.result()
+        except InputError as error:
+            result = error
+        except (BrokenExecutor, MemoryError, RecursionError):
+            result = InputError("refused: it takes far more time or memory to read than a dump of its size")
+            worker.shutdown()
+            worker = ProcessPoolExecutor(1)
+        done(result)
+        return worker
+
+    def submit(self, content: bytes, done: Done) -> None:
+        worker = self._collect() if len(self._busy) >= self._size else ProcessPoolExecutor(1)
+        self._busy.append((worker, worker.submit(_parse_within_limits, content), done))
+
+    def finish(self) -> None:
+        while self._busy:
+            self._collect().shutdown()

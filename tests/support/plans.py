@@ -1,0 +1,32 @@
+"""Draws seeded, random jobs for the simulator."""
+
+import os
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+from support.simulator import Plan
+
+seeded = settings(
+    max_examples=int(os.environ.get("SIMULATED_JOBS", 600)),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def plans(faults, whole=False, marked=False):
+    drawn = st.builds(
+        Plan,
+        tp=st.integers(1, 4),
+        pp=st.integers(1, 3),
+        dp=st.integers(1, 3),
+        steps=st.integers(1, 8),
+        fault=st.sampled_from(faults),
+        seed=st.integers(0, 2**32),
+        on_device=st.just(True) if marked else st.booleans(),
+        markers=st.just(True) if marked else st.booleans(),
+        ring=st.sampled_from([3, 20, 10_000]),
+        missing_share=st.just(0) if whole else st.sampled_from([0, 0, 0.1, 0.5]),
+    )
+    return drawn.filter(lambda plan: plan.tp * plan.pp * plan.dp > 1)
