@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 from hangdoctor.collectors.deadline import Unavailable
 from hangdoctor.model.hardware import Xid
+from hangdoctor.readers.xid_lines import GPU_IDENTITY, XID, is_register_dump
 
 _RECORD = re.compile(r"(?P<priority>\d+),\d+,(?P<microseconds>\d+)[^;]*;(?P<message>.*)")
-_BUS = r"(?:PCI:)?(?P<bus>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?"
-_XID = re.compile(rf"(?:NVRM: |nvidia-nvswitch\d+: (?P<switch>S))Xid \({_BUS}\): (?P<code>\d{{1,9}}),? *(?P<text>.*)")
-_IDENTITY = re.compile(rf"NVRM: GPU at {_BUS}: (?P<uuid>GPU-[0-9a-f-]{{36}})")
 _FIRST_USER_PRIORITY = 8  # from here on, a line was written by a process
 _MAX_TEXT = 200
 
@@ -52,13 +50,13 @@ def read_kernel_log(path: Path) -> KernelLog:
             f"cannot read {path} ({error.strerror}); run `sudo dmesg -T | grep Xid` on the host"
         ) from None
     for record in (record for record in records if int(record["priority"]) < _FIRST_USER_PRIORITY):
-        if identity := _IDENTITY.match(record["message"]):
+        if identity := GPU_IDENTITY.match(record["message"]):
             log.uuids[identity["bus"]] = identity["uuid"]
-        elif line := _XID.match(record["message"]):
+        elif line := XID.match(record["message"]):
             xid = Xid(int(line["code"]), booted_ns + int(record["microseconds"]) * 1000, line["text"][:_MAX_TEXT])
             if not line["switch"]:
                 log.xids.setdefault(line["bus"], {})[xid.code] = xid
-            elif xid.text.startswith(("Fatal", "Non-fatal")):  # further lines of the same error hold only registers
+            elif not is_register_dump(line):
                 xid.text += f" (NVSwitch at {line['bus']})"
                 log.switch_xids[line["bus"], xid.code] = xid
     return log

@@ -12,32 +12,11 @@ import msgspec
 
 from hangdoctor.collectors import permissions, procfs
 from hangdoctor.collectors.deadline import Unavailable
-from hangdoctor.model.code import Frame, Stack
+from hangdoctor.model.code import Stack
+from hangdoctor.readers.pyspy_json import DumpedThread
+from hangdoctor.readers.pyspy_json import Local as Local
 
 _ATTEMPTS = 3  # without a pause, a running thread can tear the read
-
-
-class Local(msgspec.Struct):
-    name: str
-    addr: int
-    arg: bool
-    repr: str | None = None
-
-
-class _Frame(msgspec.Struct):
-    name: str
-    filename: str
-    line: int
-    module: str | None = None
-    locals: list[Local] | None = None
-
-
-class _Thread(msgspec.Struct):
-    thread_id: int
-    frames: list[_Frame]
-    thread_name: str | None = None
-    os_thread_id: int | None = None
-    owns_gil: bool = False
 
 
 class StackWithLocals(NamedTuple):
@@ -69,7 +48,7 @@ def _dump(pid: int, seconds: float, *flags: str) -> list[StackWithLocals]:
             raise Unavailable(f"py-spy took more than {seconds:g} s") from None
         if done.returncode == 0:
             tids = procfs.host_thread_ids(pid)
-            return [_stack(thread, pid, tids) for thread in msgspec.json.decode(done.stdout, type=list[_Thread])]
+            return [_stack(thread, pid, tids) for thread in msgspec.json.decode(done.stdout, type=list[DumpedThread])]
     raise failure("py-spy", done.stderr + done.stdout)
 
 
@@ -81,13 +60,12 @@ def read_stacks_with_locals(pid: int, seconds: float) -> list[StackWithLocals]:
     return _dump(pid, seconds, "--locals")
 
 
-def _stack(thread: _Thread, pid: int, tids: dict[int, int]) -> StackWithLocals:
+def _stack(thread: DumpedThread, pid: int, tids: dict[int, int]) -> StackWithLocals:
     name, tid = thread.thread_name or "", tids.get(thread.os_thread_id or 0, thread.os_thread_id)
     is_main = tid == pid or (name == "MainThread" and tid not in tids.values())
     stack = Stack(
         thread.thread_id,
-        # Every other source has plain function names, where py-spy has `Class.method`.
-        tuple(Frame(frame.filename, frame.line, frame.name.rpartition(".")[2]) for frame in thread.frames),
+        thread.plain_frames,
         name,
         pid if is_main else tid,
         is_main=is_main,
@@ -100,7 +78,7 @@ def _stack(thread: _Thread, pid: int, tids: dict[int, int]) -> StackWithLocals:
 def native_frames(output: bytes) -> dict[int, list[str]]:
     """From `py-spy dump --native`: by thread, the frames above the innermost one in Python."""
     try:
-        threads = msgspec.json.decode(output, type=list[_Thread])
+        threads = msgspec.json.decode(output, type=list[DumpedThread])
     except msgspec.DecodeError:
         raise failure("py-spy", output) from None
     return {

@@ -5,7 +5,7 @@ import re
 from hangdoctor.model.code import Frame, Stack
 
 _THREAD = re.compile(r"(?:Current thread|Thread) (0x[0-9a-f]+)")
-_FRAME = re.compile(r'\s*File "(.*)", line (\d+|\?\?\?) in (.*)')
+_FRAME = re.compile(r'\s*File "(.*)", line (\d{1,10}|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00[01][0-9a-f]{5}))")
 
 
@@ -14,12 +14,17 @@ def _unescape(text: str) -> str:
     return plain.encode(errors="replace").decode()
 
 
+def read_frame(line: str) -> Frame | None:
+    if not (frame := _FRAME.fullmatch(line)):
+        return None
+    return Frame(_unescape(frame[1]), int(frame[2]) if frame[2].isdecimal() else 0, _unescape(frame[3]))
+
+
 def read_stacks(text: str) -> list[Stack]:
     stacks: list[Stack] = []
     for line in text.splitlines():
         if thread := _THREAD.match(line):
             stacks.append(Stack(int(thread[1], 16), (), source="faulthandler"))
-        elif stacks and (frame := _FRAME.fullmatch(line)):
-            number = int(frame[2]) if frame[2].isdecimal() else 0
-            stacks[-1].frames += (Frame(_unescape(frame[1]), number, _unescape(frame[3])),)
+        elif stacks and (frame := read_frame(line)):
+            stacks[-1].frames += (frame,)
     return stacks

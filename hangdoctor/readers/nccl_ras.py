@@ -169,14 +169,14 @@ def _sections(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
         yield lines[start], lines[start + 1 : end]
 
 
-def _from_text(text: str) -> RasReport:
+def _from_text(text: str, must_be_whole: bool = True) -> RasReport:
     lines = [" ".join(words) for line in text.splitlines() if (words := line[:2000].split())]
     text = "\n".join(lines)
-    if not (version := _VERSION.search(text)):
+    if not (version := _VERSION.search(text)) and must_be_whole:
         raise InputError(f"its answer is no RAS report: {text[:60]!r}" if text else "its answer was empty")
     groups = _GROUP.findall(text)
     sizes = {group: int(size) for group, _, size, _ in groups}
-    report = RasReport(version[1], communicator_count=sum(int(count) for _, count, _, _ in groups))
+    report = RasReport(version[1] if version else "", communicator_count=sum(int(count) for _, count, _, _ in groups))
     report.node_count = int(nodes[1]) if (nodes := _NODE_COUNT.search(text)) else 0
     communicators: dict[tuple[str, str], Communicator] = {}
     for title, body in _sections(lines):
@@ -187,7 +187,7 @@ def _from_text(text: str) -> RasReport:
             listed = report.dead if title == "DEAD" else report.silent
             listed += [RasProcess(found[2], int(found[1])) for line in body if (found := _PROCESS.match(line))]
     announced = sum(int(count) for _, count, _, verdict in groups if verdict != "OK")
-    if "Warnings" not in lines or len(communicators) < announced:
+    if must_be_whole and ("Warnings" not in lines or len(communicators) < announced):
         raise InputError(f"its report breaks off after {lines[-1][:60]!r}")
     report.communicators = list(communicators.values())
     return report
@@ -197,3 +197,14 @@ def read_report(content: bytes) -> RasReport:
     """Raises InputError for what is no whole report."""
     text = content.decode("utf-8-sig", errors="replace")
     return _from_json(text) if text.lstrip().startswith("{") else _from_text(text)
+
+
+def read_excerpt(text: str) -> RasReport | None:
+    """Of a text report. One that shows no trouble counts only if it is whole, since the rest may have shown some."""
+    report = _from_text(text, must_be_whole=False)
+    if report.dead or report.silent or any(known.launched or known.troubles for known in report.communicators):
+        return report
+    try:
+        return _from_text(text)
+    except InputError:
+        return None
