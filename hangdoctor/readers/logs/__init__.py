@@ -1,0 +1,119 @@
+"""Reads logs and other text that a job or its user left behind, as a stream."""
+
+from typing import BinaryIO
+
+from msgspec.structs import replace
+
+from hangdoctor.model.errors import InputError
+from hangdoctor.model.logs import Logs
+from hangdoctor.model.snapshot import Process, Snapshot
+from hangdoctor.readers.logs.blocks import read_blocks
+from hangdoctor.readers.logs.documents import Documents
+from hangdoctor.readers.logs.gpus import NvidiaSmi, XidLines
+from hangdoctor.readers.logs.identities import identify
+from hangdoctor.readers.logs.messages import Messages
+from hangdoctor.readers.logs.nccl_debug import NcclDebug
+from hangdoctor.readers.logs.prefixes import split_line
+from hangdoctor.readers.logs.record import Format, Record
+from hangdoctor.readers.logs.stack_dumps import StackDumps
+from hangdoctor.readers.logs.torchrun import Torchrun
+from hangdoctor.readers.logs.tracebacks import Tracebacks
+from hangdoctor.readers.logs.watchdog import Watchdog, without_repeats
+from hangdoctor.readers.logs.world_size import WorldSize
+from hangdoctor.readers.logs.wrapping import unwrap
+
+_SINGLE_FORMATS = (Watchdog, Messages, NcclDebug, Tracebacks, Torchrun, XidLines, NvidiaSmi, WorldSize)
+
+
+class LogReader:
+    def __init__(self) -> None:
+        self._record = record = Record()
+        self._stack_dumps = StackDumps(record)
+        self._formats: list[Format] = [kind(record) for kind in _SINGLE_FORMATS]
+        self._formats += [Documents(record, self._stack_dumps), self._stack_dumps]
+        self._listening: list[Format] = []
+        self._has_read_any = False
+
+    def read(self, name: str, stream: BinaryIO) -> list[str]:
+        """Streams one file, and returns what it recognised. Raises InputError past a limit."""
+        record = self._record
+        record.file, record.recognised = record.file + 1, {}
+        try:
+            for block in read_blocks(stream):
+                self._read_block(block)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        finally:
+            for reader in self._formats:
+                reader.flush()
+                reader.listens_until = 0
+            self._listening = []
+        self._has_read_any |= bool(record.recognised)
+        return list(record.recognised)
+
+    def _read_block(self, block: str) -> None:
+        """Most blocks hold nothing of interest, and cost only a search for each trigger."""
+        unbroken = block.replace("\n", "")
+        triggers = [(word, reader) for reader in self._formats for word in reader.TRIGGERS if word in unbroken]
+        if not triggers and not self._listening:
+            return
+        self._record.logs.is_deduplicated |= "x across cluster]" in unbroken
+        for raw in unwrap(block.removesuffix("\n").split("\n")):
+            readers = self._listening
+            for word, reader in triggers:
+                if word in raw and reader not in readers:
+                    readers = [*readers, reader]
+            if readers:
+                self._read_line(raw, readers)
+
+    def _read_line(self, raw: str, readers: list[Format]) -> None:
+        self._record.line += 1
+        for line in split_line(raw):
+            for reader in readers:
+                reader.feed(line)
+        self._listening = [reader for reader in readers if reader.listens_until > self._record.line]
+        for reader in readers:
+            if 0 < reader.listens_until <= self._record.line:
+                reader.listens_until = 0
+                reader.flush()
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        """Ranks that the snapshot already has gain only their hosts, so that no rule sees them otherwise."""
+        if not self._has_read_any:
+            return
+        read = self._record.logs
+        sizes = {rank.world_size for rank in snapshot.ranks if rank.world_size}
+        snapshot.logs = logs = replace(
+            read,
+            timeouts=without_repeats(read.timeouts),
+            launches=[launches for launches in read.launches if launches.latest],
+            stack_dumps=self._stack_dumps.latest(),
+            world_size=sizes.pop() if len(sizes) == 1 else read.world_size,
+            stand_alone=not snapshot.processes and not snapshot.served,
+        )
+        snapshot.ras = snapshot.ras or self._record.ras
+        identify(logs, snapshot)
+        if logs.stand_alone:
+            snapshot.processes = _dumped_processes(logs)
+        else:
+            _name_hosts(logs, snapshot)
+
+
+def _dumped_processes(logs: Logs) -> list[Process]:
+    """For the reports, which show stacks by process."""
+    dumps = {dump.writer.pid: dump for dump in logs.stack_dumps if dump.writer.pid}
+    if len(dumps) < sum(bool(dump.writer.pid) for dump in logs.stack_dumps):
+        return []  # a pid would not tell which process is meant
+    return [
+        Process(pid, 0, dump.writer.host, role="rank", rank=dump.writer.rank, history_unread=True, stacks=dump.stacks)
+        for pid, dump in dumps.items()
+    ]
+
+
+def _name_hosts(logs: Logs, snapshot: Snapshot) -> None:
+    hosts: dict[int | None, set[str]] = {}
+    for end in logs.exits:
+        hosts.setdefault(end.writer.rank, set()).add(end.writer.host)
+    for rank in snapshot.ranks:
+        if not rank.host and rank.rank is not None and len(hosts.get(rank.rank, ())) == 1:
+            (rank.host,) = hosts[rank.rank]

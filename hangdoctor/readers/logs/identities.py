@@ -1,0 +1,38 @@
+"""Gives a rank to what came with a pid only, where that is certain."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from hangdoctor.model.logs import Alarm, Exit, Launches, Logs, StackDump, Timeout, Traceback, Writer
+from hangdoctor.model.snapshot import Snapshot
+from hangdoctor.readers.masking import mask_text
+
+
+def _short(host: str) -> str:
+    return host if host[:1].isdigit() else host.partition(".")[0]
+
+
+def _known_workers(logs: Logs, snapshot: Snapshot) -> set[Writer]:
+    """A rank that is known only from a Flight Recorder dump has no true pid."""
+    watched = (rank for rank in snapshot.ranks if rank.started_ns or rank.heartbeat_ns)
+    workers = [*(end.writer for end in logs.exits), *(Writer(rank.rank, rank.pid, rank.host) for rank in watched)]
+    return {Writer(worker.rank, worker.pid, _short(worker.host)) for worker in workers if worker.rank is not None}
+
+
+def identify(logs: Logs, snapshot: Snapshot) -> None:
+    """Hosts use the same pids, above all in containers. So the host must agree, or the job must have only one."""
+    workers = _known_workers(logs, snapshot)
+    claims = Counter((worker.host, worker.pid) for worker in workers)
+    ranks = {(worker.host, worker.pid): worker.rank for worker in workers if claims[worker.host, worker.pid] == 1}
+    hosts = {worker.host for worker in workers}
+    sole_host = min(hosts) if len(hosts) == 1 and len(workers) == logs.world_size else None
+    entries: list[Timeout | Alarm | Traceback | Exit | Launches | StackDump]
+    entries = [*logs.timeouts, *logs.alarms, *logs.tracebacks, *logs.exits, *logs.launches, *logs.stack_dumps]
+    resolved: dict[Writer, Writer] = {}
+    for entry in entries:
+        if (writer := entry.writer) not in resolved:
+            host = _short(writer.host) or sole_host
+            rank = writer.rank if writer.rank is not None or host is None else ranks.get((host, writer.pid))
+            resolved[writer] = replace(writer, rank=rank, label=mask_text(writer.label) if writer.label else "")
+        entry.writer = resolved[writer]
