@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import activity, decisions, device_evidence, ras
+from hangdoctor.analysis import activity, decisions, device_evidence, logs, ras
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.aftermath import aftermath
 from hangdoctor.analysis.drafts import Draft, finish
@@ -154,11 +154,11 @@ def _calm_dumps(graph: WaitGraph) -> str:
 
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
-    diagnosis = _judge(Job(snapshot))
+    diagnosis = _judge(job := Job(snapshot))
     if unknown := [str(process.pid) for process in snapshot.ranks if process.rank is None and len(snapshot.ranks) > 1]:
         diagnosis.remarks.append(f"Nothing tells the rank of pid {', '.join(unknown)}.")
     diagnosis.remarks += aftermath(snapshot)
-    return diagnosis
+    return logs.conclude(job, diagnosis)
 
 
 def _judge(job: Job) -> Diagnosis:
