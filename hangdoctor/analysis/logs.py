@@ -79,13 +79,13 @@ def _from_logs(job: Job, logs: Logs) -> Diagnosis:
     return Diagnosis(state=_state(logs, finding, fault), findings=[finding], remarks=list(_caveats(logs)))
 
 
-def _merge(logs: Logs, known: Diagnosis, logged: Diagnosis) -> Diagnosis:
+def _merge(job: Job, logs: Logs, known: Diagnosis, logged: Diagnosis) -> Diagnosis:
     """Other sources see more than logs do, so their findings stand."""
     faults = [finding for finding in known.findings if finding.kind != "straggler"]
     if not faults:
         if logged.is_fault:
             return replace(logged, findings=logged.findings + known.findings, remarks=known.remarks + logged.remarks)
-        return replace(known, remarks=[*known.remarks, *_observations(logs, []), *_caveats(logs)])
+        return replace(known, remarks=[*known.remarks, *_observations(logs, []), *_observe_ras(job), *_caveats(logs)])
     first, culprits = known.findings[0], [rank for finding in faults for rank in finding.culprits]
     waiting = {rank for finding in faults for rank in finding.waiting}
     is_open = all(finding.kind == "undecided" and not (finding.culprits or finding.culprit_pids) for finding in faults)
@@ -101,4 +101,4 @@ def conclude(job: Job, diagnosis: Diagnosis) -> Diagnosis:
     if (logs := job.snapshot.logs) is None:
         return diagnosis
     logged = _from_logs(job, logs)
-    return logged if logs.stand_alone else _merge(logs, diagnosis, logged)
+    return logged if logs.stand_alone else _merge(job, logs, diagnosis, logged)

@@ -16,6 +16,7 @@ from hangdoctor.model.logs import Exit, Logs, Position, Traceback, Writer
 from hangdoctor.model.ranges import name_ranks
 
 _ECHOES = ("ChildFailedError", "EngineDeadError", "AsyncEngineDeadError", "SignalException", "CancelledError")
+_FROM_SPAWN = ("ProcessRaisedException", "ProcessExitedException")
 _MAY_FOLLOW = re.compile(
     r"(?i)^(KeyboardInterrupt|SystemExit|EOFError|BrokenPipe|Connection\w*Error|Rendezvous|Empty:|\w*ActorDied|RayActor)"
     r"|^CheckpointException"  # every rank raises it for the one that failed
@@ -58,7 +59,7 @@ def _own_crashes(logs: Logs) -> list[_Crash]:
 
 
 def _waiters(logs: Logs, culprits: list[int]) -> list[int]:
-    return [rank for rank in ranks_of(writer for writer, _ in alarms.complaints(logs)) if rank not in culprits]
+    return sorted(set(ranks_of(writer for writer, _ in alarms.complaints(logs))).difference(culprits))
 
 
 def operations(logs: Logs) -> list[OperationSummary]:
@@ -142,11 +143,15 @@ def _how(end: Exit) -> str:
     return f"by {end.signal}" if end.signal else f"with status {end.status}"
 
 
+def _shows_failure(error: RaisedError) -> bool:
+    is_fatal = error.fate == "uncaught" and error.type not in (*_ECHOES, "KeyboardInterrupt")
+    return is_fatal or error.type in _FROM_SPAWN or is_communication_error(error)
+
+
 def find_failure(logs: Logs) -> Finding | None:
     """The job failed, and nothing says more."""
     ends = sorted((end for end in logs.exits if end.status or end.signal), key=lambda end: not end.is_first)
-    uncaught = [t for t in logs.tracebacks if t.error.fate == "uncaught" or is_communication_error(t.error)]
-    uncaught = [t for t in uncaught if t.error.type not in (*_ECHOES, "KeyboardInterrupt")]
+    uncaught = [t for t in logs.tracebacks if _shows_failure(t.error)]
     if any(alarm.kind == "job stopped" for alarm in logs.alarms) or not (ends or uncaught):
         return None
     if uncaught:

@@ -34,9 +34,8 @@ def _describe(series: XidSeries) -> str:
     meaning = None if series.of_switch else xids.meaning(series.xid)
     often = f" {series.count:,} times" if series.count > 1 else ""
     apart = f", on average {series.span_s / (series.count - 1):.0f} s apart" if series.span_s else ""
-    said = words.sentence(
-        f"{_report(series)}{often}{apart}" + ("" if meaning else f': "{series.xid.text.rstrip(".")}"')
-    )
+    text = series.xid.text.rstrip(".")
+    said = words.sentence(f"{_report(series)}{often}{apart}" + ("" if meaning else f': "{text}"'))
     if meaning and meaning.kind == "hardware" and (name := _NAME.search(series.xid.text)):
         return f"{said} The process that it names, {name[1]}, was using the driver then, and need not be the cause."
     if series.xid.code == _ROW_REMAPPED and not series.of_switch:

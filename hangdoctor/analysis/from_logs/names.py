@@ -33,7 +33,7 @@ def _unranked(writer: Writer) -> str:
 def name_writers(writers: Iterable[Writer]) -> str:
     distinct = dict.fromkeys(writers)
     others = list(dict.fromkeys(_unranked(writer) for writer in distinct if writer.rank is None))
-    if 1 < len(distinct) <= _MAX_PIDS and all(writer == Writer(pid=writer.pid or -1) for writer in distinct):
+    if 1 < len(distinct) <= _MAX_PIDS and all(w.pid and w.rank is None and not w.host for w in distinct):
         return f"pids {listed([str(writer.pid) for writer in distinct])}"
     names = [*([name_ranks(ranks)] if (ranks := ranks_of(distinct)) else []), *others[:_MAX_NAMED]]
     if others[_MAX_NAMED:]:

@@ -205,6 +205,7 @@ def _absence(logs: Logs, meeting: Cohort) -> Finding | None:
         _blame(finding, sorted(late), "likely" if size else "possible")
         doubt = "" if size else " that the logs show; they do not state the job's size"
         finding.evidence.append(f"It was enqueued by every other rank{doubt}.")
+        finding.evidence.append("A call counts once it has returned, so that rank may also be stuck inside it.")
         finding.advice.insert(0, f"Read what {name_ranks(late)} logged last, and take its stack with `py-spy dump`.")
     else:
         finding.kind = "undecided"

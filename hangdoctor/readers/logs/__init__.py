@@ -25,12 +25,23 @@ from hangdoctor.readers.logs.wrapping import unwrap
 _SINGLE_FORMATS = (Watchdog, Messages, NcclDebug, Tracebacks, Torchrun, XidLines, NvidiaSmi, WorldSize)
 
 
+def _shapes(text: str) -> bytes:
+    """Without their digits, most of a log's lines are the same few, so little is left to search for triggers."""
+    return b"".join(dict.fromkeys(text.encode(errors="replace").translate(None, b"0123456789").split(b"\n")))
+
+
+def _is_filler(raw: str) -> bool:
+    """A progress bar may come between any two lines."""
+    return not raw or ("%|" in raw and raw.rstrip().endswith("]") and "[rank" not in raw)
+
+
 class LogReader:
     def __init__(self) -> None:
         self._record = record = Record()
         self._stack_dumps = StackDumps(record)
         self._formats: list[Format] = [kind(record) for kind in _SINGLE_FORMATS]
         self._formats += [Documents(record, self._stack_dumps), self._stack_dumps]
+        self._triggers = [(_shapes(word), word, reader) for reader in self._formats for word in reader.TRIGGERS]
         self._listening: list[Format] = []
         self._has_read_any = False
 
@@ -52,18 +63,17 @@ class LogReader:
         return list(record.recognised)
 
     def _read_block(self, block: str) -> None:
-        """Most blocks hold nothing of interest, and cost only a search for each trigger."""
-        unbroken = block.replace("\n", "")
-        triggers = [(word, reader) for reader in self._formats for word in reader.TRIGGERS if word in unbroken]
+        shapes = _shapes(block)
+        triggers = [(word, reader) for shape, word, reader in self._triggers if shape in shapes]
         if not triggers and not self._listening:
             return
-        self._record.logs.is_deduplicated |= "x across cluster]" in unbroken
+        self._record.logs.is_deduplicated |= b"[repeated x across cluster]" in shapes
         for raw in unwrap(block.removesuffix("\n").split("\n")):
             readers = self._listening
             for word, reader in triggers:
                 if word in raw and reader not in readers:
                     readers = [*readers, reader]
-            if readers:
+            if readers and not (readers is self._listening and _is_filler(raw)):
                 self._read_line(raw, readers)
 
     def _read_line(self, raw: str, readers: list[Format]) -> None:

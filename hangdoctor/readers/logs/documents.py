@@ -17,13 +17,14 @@ from hangdoctor.readers.logs.stack_dumps import StackDumps
 from hangdoctor.readers.masking import mask_text
 from hangdoctor.readers.pyspy_json import DumpedThread
 
-_MAX_BYTES = 64 << 20
-_LINE_OVERHEAD = 60
+_MAX_BYTES = 96 << 20
+_LINE_OVERHEAD, _COPIES = 60, 4  # what a line costs in memory until it has been decoded
 _MAX_OPEN = 4096
 _MAX_LINES = 50_000
 _RAS_OPENING = re.compile(r"NCCL version \S+ compiled with CUDA|Job summary$")
 _RAS_FINDING = re.compile(r"#\d+-\d+ \([0-9a-f]+\) [A-Z]+$|(?:INCOMPLETE|DEAD)$")
 _RAS_LINE = re.compile(r"[\d#(=]|[A-Z]+$|Rank |Process |Communicator|Missing |The |Errors|Warnings|Group |Job |Nodes ")
+_JSON_LINE = re.compile(r'["{}\]]|\[$')
 _RAS_JSON = re.compile(r'(?:\{\s*)?"nccl_version": ?"')
 _THREAD_JSON = re.compile(r'"pid": \d+,$')
 _STRING = re.compile(r'"(?:[^"\\]|\\.){0,4000}"')
@@ -54,10 +55,11 @@ class Documents(Format):
             begun = None
         if begun is None and (begun := self._begin(line.writer, text)) is None:
             return
-        if begun.kind == "RAS text" and begun.lines and not _RAS_LINE.match(text):
+        if begun.lines and not (_RAS_LINE if begun.kind == "RAS text" else _JSON_LINE).match(text):
             return
         begun.lines.append(text)
-        begun.size, self._size = begun.size + len(text) + _LINE_OVERHEAD, self._size + len(text) + _LINE_OVERHEAD
+        size = _LINE_OVERHEAD + _COPIES * len(text)
+        begun.size, self._size = begun.size + size, self._size + size
         self.listen(_LISTENS)
         if begun.kind != "RAS text" and ("{" in text or "}" in text):
             bare = _STRING.sub("", text)

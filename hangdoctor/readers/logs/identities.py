@@ -1,10 +1,11 @@
 """Gives a rank to what came with a pid only, where that is certain."""
 
 from collections import Counter
+from functools import cache
 
 from msgspec.structs import replace
 
-from hangdoctor.model.logs import Alarm, Exit, Launches, Logs, StackDump, Timeout, Traceback, Writer
+from hangdoctor.model.logs import Logs, Writer
 from hangdoctor.model.snapshot import Snapshot
 from hangdoctor.readers.masking import mask_text
 
@@ -27,12 +28,12 @@ def identify(logs: Logs, snapshot: Snapshot) -> None:
     ranks = {(worker.host, worker.pid): worker.rank for worker in workers if claims[worker.host, worker.pid] == 1}
     hosts = {worker.host for worker in workers}
     sole_host = min(hosts) if len(hosts) == 1 and len(workers) == logs.world_size else None
-    entries: list[Timeout | Alarm | Traceback | Exit | Launches | StackDump]
-    entries = [*logs.timeouts, *logs.alarms, *logs.tracebacks, *logs.exits, *logs.launches, *logs.stack_dumps]
-    resolved: dict[Writer, Writer] = {}
-    for entry in entries:
-        if (writer := entry.writer) not in resolved:
-            host = _short(writer.host) or sole_host
-            rank = writer.rank if writer.rank is not None or host is None else ranks.get((host, writer.pid))
-            resolved[writer] = replace(writer, rank=rank, label=mask_text(writer.label) if writer.label else "")
-        entry.writer = resolved[writer]
+
+    @cache
+    def resolve(writer: Writer) -> Writer:
+        host = _short(writer.host) or sole_host
+        rank = writer.rank if writer.rank is not None or host is None else ranks.get((host, writer.pid))
+        return replace(writer, rank=rank, label=writer.label and mask_text(writer.label))
+
+    for kind in ("timeouts", "alarms", "tracebacks", "exits", "launches", "stack_dumps"):
+        setattr(logs, kind, [replace(entry, writer=resolve(entry.writer)) for entry in getattr(logs, kind)])

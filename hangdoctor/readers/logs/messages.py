@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from hangdoctor.model.logs import AlarmKind
 from hangdoctor.readers.logs.prefixes import Line
 from hangdoctor.readers.logs.record import Format, clock_of
@@ -24,7 +26,6 @@ _MESSAGES: tuple[tuple[AlarmKind, str, str], ...] = (
         _TORCH,
         r"Aborting process on rank \d+ due to timeout.*|\[TC\].{0,200}Operation timed out after \d+ ms",
     ),
-    ("timeout", _TORCH, r"Watchdog caught collective operation timeout: WorkNCCL\(OpType.*"),
     ("lost peer", _GLOO, rf"Connection closed by peer {_ADDRESS}|(?:Read|Write) error {_ADDRESS}: [\w ]{{1,40}}"),
     ("mismatch", _GLOO, r"op\.preamble\.length <= op\.nbytes\. \d+ vs \d+"),
     ("mismatch", _TORCH, r"Detected mismatch between collectives on ranks\. Rank \d.*"),
@@ -46,7 +47,7 @@ _LONGEST = 4000
 class Messages(Format):
     TRIGGERS = (
         *("imed out", "gloo", "Gloo", "monitoredBarrier", "closed by peer", "mismatch between", "NCCL error"),
-        *("NCCL communicator", "Aborting process", "WorkNCCL(Op", "CUDA error", "Fatal Python", "MQLLMEngine"),
+        *("NCCL communicator", "Aborting process", "CUDA error", "Fatal Python", "MQLLMEngine"),
         *("block found in", "died unexpectedly", "CANCELLED AT", "death signal"),
     )
 
@@ -54,6 +55,9 @@ class Messages(Format):
         text = line.text.lstrip()[:_LONGEST]
         for kind, what, pattern in _PATTERNS:
             if found := pattern.search(text):
-                self.record.alarm(kind, line.writer, found[0], clock_of(text))
+                # This one can be blamed, so it must not just have landed behind a rank's prefix.
+                is_stray = kind == "device error" and (not text.startswith("[E") or "what():" in text)
+                writer = replace(line.writer, rank=None) if is_stray else line.writer
+                self.record.alarm(kind, writer, found[0], clock_of(text))
                 self.recognise(what)
                 return

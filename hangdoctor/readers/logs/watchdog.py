@@ -31,7 +31,9 @@ _SIGNAL = re.compile(
     re.X,
 )
 _STUCK = re.compile(rf"{_GROUP} ProcessGroupNCCL's watchdog got stuck for (?P<seconds>\d{{1,9}}) seconds", re.X)
-_HEADER = re.compile(r"\[[IWEF]\d{0,4} |[\w.]{1,80}Error: ")
+_CUT_SHORT = re.compile(r"Watchdog caught collective operation timeout: WorkNCCL\([\w=, ]+")
+_HEADER = re.compile(r"\[[IWEF]\d{0,4} |[IWEF]\d{4} \d\d:|[\w.]{1,80}Error: ")
+_ONLY_HEADER = re.compile(r"\[[IWEF][^\]]{1,100}\]|[IWEF]\d{4}[^\]]{1,100}\]|[\w.]{1,80}Error:")
 _OPERATIONS = {
     "ALLREDUCE": "all_reduce",
     "ALLREDUCE_COALESCED": "all_reduce_coalesced",
@@ -64,7 +66,7 @@ def _writer(line: Line, found: re.Match[str]) -> Writer:
     """Without a header of its own, the text may only have landed behind another rank's prefix."""
     if _group(found) == DEFAULT_GROUP:
         return Writer(int(found["rank"]), line.writer.pid, line.writer.host)
-    is_own = _HEADER.match(line.text) and "ProcessGroupNCCL.cpp" not in found.string[80 : found.start()]
+    is_own = _ONLY_HEADER.fullmatch(found.string, 0, found.start())
     return line.writer if is_own else replace(line.writer, rank=None)
 
 
@@ -79,17 +81,21 @@ class Watchdog(Format):
         self._pieces = 0
 
     def feed(self, line: Line) -> None:
-        begun, self._unfinished = self._unfinished, None
+        begun = self._unfinished
         if begun and self._pieces < _MAX_PIECES and not has_prefix(line.raw) and not _HEADER.match(line.text):
             line, self._pieces = begun._replace(text=f"{begun.text} {line.text}"), self._pieces + 1
+            self._unfinished = None
         else:
-            self._pieces = 0
+            self.flush()
         if not self._read(line) and len(line.text) < 2000 and any(word in line.text for word in self.TRIGGERS):
             self._unfinished = line
             self.listen(1)
 
     def flush(self) -> None:
-        self._unfinished = None
+        line, self._unfinished, self._pieces = self._unfinished, None, 0
+        if line and (cut_short := _CUT_SHORT.search(line.text)):
+            self.record.alarm("timeout", line.writer, cut_short[0], clock_of(line.text))
+            self.recognise(_WHAT)
 
     def _read(self, line: Line) -> bool:
         text, matches = "".join(line.text.split()), 0

@@ -6,6 +6,7 @@ from collections import Counter
 from hangdoctor.readers.logs.prefixes import has_prefix
 
 _NARROWEST, _WIDEST = 60, 500
+_USUAL_WIDTHS = (80, 100, 120, 132, 160)
 _MAX_PIECES = 40
 _OWN_LINE = re.compile(
     r"$|  +[^ |]|```|\s*(?:[|+][-=+ ].{40}|Traceback \(|(?:Current t|T)hread \w+ \(|Process \d+: |File \"|NVRM: )"
@@ -26,7 +27,7 @@ def _width(lines: list[str]) -> int:
     """Many lines have it and hardly any is longer, as prose around a paste may be."""
     longer = 0
     for length, count in sorted(Counter(map(len, lines)).items(), reverse=True)[:4]:
-        if _NARROWEST <= length <= _WIDEST and count >= max(2, 2 * longer):
+        if _NARROWEST <= length <= _WIDEST and count >= max(1 if length in _USUAL_WIDTHS else 2, 2 * longer):
             return length
         longer += count
     return 0
