@@ -135,6 +135,22 @@ def test_schema_of_torch_2_4(tmp_path):
     sole_finding(analyze(write(tmp_path, contents)), "absent", [1])
 
 
+@pytest.mark.parametrize("differs", [False, True])
+def test_long_history_is_left_out_only_if_all_agree_on_it(differs):
+    groups = {"0": range(40), "1": range(40)}
+    histories = {
+        rank: [*reductions(3, 3, "1"), *reductions(900 if rank == 7 else 901, 900, first_record=3)]
+        for rank in range(40)
+    }
+    if differs:
+        histories[9][50]["input_sizes"] = [[5]]
+    files = [DumpFile(Input(f"r{rank}"), parse(pickle.dumps(dump(own, groups))), 0) for rank, own in histories.items()]
+    ranks = read_ranks(files)
+    assert (len(ranks[0].operations) == 904) == differs and [view.issued for view in ranks[0].groups] == [901, 3]
+    found = diagnose(Snapshot(ranks, post_mortem=True)).findings
+    assert [(finding.kind, finding.culprits) for finding in found] == [("mismatch", [9])] * differs + [("absent", [7])]
+
+
 def test_empty_or_finished_dumps_are_not_called_healthy(tmp_path):
     assert "TORCH_NCCL_TRACE_BUFFER_SIZE" in analyze(write(tmp_path, {0: dump([], WORLD)})).remarks[0]
     assert analyze(write(tmp_path, {rank: dump(reductions(5, 5), WORLD) for rank in range(3)})).state == "unknown"

@@ -26,7 +26,7 @@ def _on_device(process: Process) -> dict[int, Group]:
 def settled(processes: list[Process]) -> list[Process]:
     """Only torch's watchdog retires an entry, and it may be stuck or switched off. A dump asks the device."""
     entered_by_all: dict[object, int] = {}
-    for process in processes:
+    for process in processes if not all(process.from_dump for process in processes) else ():
         views = _on_device(process)
         for op in process.operations if views else ():
             view = views.get(op.group)

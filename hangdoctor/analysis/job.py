@@ -6,6 +6,7 @@ from functools import cached_property
 from msgspec import structs
 
 from hangdoctor.analysis import device_state
+from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.model.code import Frames, RaisedError, Stack
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import Group, Operation, SetupCall
@@ -58,6 +59,15 @@ class SharedGroup:
         if len(self.comparable) < len(self.members):
             return 0
         return min((view.issued for view in self.comparable.values()), default=0)
+
+    @cached_property
+    def finished_by_any(self) -> int:
+        """The last position that needs every member and that one of them has finished."""
+        histories = (reversed(self.collectives[rank].items()) for rank in self.comparable)
+        lasts = (
+            next((seq for seq, op in own if op.state == "finished" and needs_everyone(op)), 0) for own in histories
+        )
+        return max(lasts, default=0)
 
     def has_finished(self, rank: int, seq: int) -> bool:
         if known := self.collectives.get(rank, {}).get(seq):
@@ -256,7 +266,6 @@ class Job:
     def descendants(self, process: Process) -> list[Process]:
         found = [process]
         for parent in found:
-            found += [
-                p for p in self.snapshot.processes if p.parent_pid == parent.pid and all(p is not f for f in found)
-            ]
+            children = (p for p in self.snapshot.processes if parent.pid and p.parent_pid == parent.pid)
+            found += [child for child in children if all(child is not known for known in found)]
         return found[1:]

@@ -1,5 +1,6 @@
 """What must be equal on every member for a collective to pair up."""
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
@@ -12,6 +13,7 @@ _SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 _BITS = re.compile(r"[a-z]+(\d+)")
 
 
+@functools.lru_cache(maxsize=256)
 def family(name: str) -> str:
     return next((known for known in _FAMILIES if name.startswith(known)), name)
 

@@ -35,6 +35,12 @@ def _is_text(head: bytes) -> bool:
     return sum(character in "\0\ufffd" for character in text) * 4 < len(text)
 
 
+def _read_journals(folder: Path) -> list[Snapshot]:
+    from hangdoctor.collectors.journal_folder import read_folder  # slow to import, and rarely needed
+
+    return read_folder(folder)
+
+
 class _Intake:
     def __init__(self, spool: Path) -> None:
         self._spool, self._pool, self._logs = spool, DumpPool(), LogReader()
@@ -95,11 +101,9 @@ class _Intake:
 
     def _own_evidence(self) -> list[Snapshot]:
         """The newest bundle, or else the newest folder of journals: one snapshot for each launch in it."""
-        from hangdoctor.collectors.journal_folder import read_folder
-
         journals = sorted(self._journals.items(), key=lambda item: max(map(_started, item[1][1]), default=""))
         bundles = sorted(self._bundles, key=lambda bundle: bundle[0])
-        choices = [(noted, partial(read_folder, place)) for _, (place, noted) in journals if noted]
+        choices = [(noted, partial(_read_journals, place)) for _, (place, noted) in journals if noted]
         choices += [([noted], partial(lambda path: [read_bundle(path)], path)) for _, noted, path in bundles]
         found: list[Snapshot] = []
         for noted, read in reversed(choices):

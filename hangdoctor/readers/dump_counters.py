@@ -66,13 +66,12 @@ def fill_in(views: Views) -> None:
     survey = _survey(views)
     for dump, own in views.values():
         ids, entries = _ids_by_name(dump), dump.entries
-        is_whole = bool(entries) and entries[-1][1] + 1 == len(entries) and any(entry[5] for entry in entries)
         unclaimed = [status for key, status in dump.status.items() if key not in ids.values()]
         oldest = {e[0].group: e[2] for e in reversed(entries) if e[0].name not in POINT_TO_POINT}
         listed = {entry[0].group for entry in entries}
         for name, view in own.items():
             seen, status = survey[name, view.members], dump.status.get(ids.get(name, -1))
-            if name not in listed and not is_whole:
+            if name not in listed and not dump.is_whole:
                 _place(view, seen, status, unclaimed)
             elif status and seen.counters_are_positions:
                 view.completed = max(0, status.last_completed_collective)

@@ -8,6 +8,7 @@ from hangdoctor.model.batches import fold_batches
 from hangdoctor.model.operations import Group
 from hangdoctor.model.snapshot import Input, Process
 from hangdoctor.readers import dump_counters
+from hangdoctor.readers.dump_trimming import with_entries
 from hangdoctor.readers.flight_recorder import MAX_RANKS, Dump, operation
 
 _NUMBER = re.compile(r"(\d{1,9})(?:\.(?:[a-z]+|bz2))*$", re.IGNORECASE)
@@ -147,6 +148,8 @@ def _read(ranks: dict[int, list[DumpFile]]) -> tuple[list[Process], list[DumpFil
 
 def read_ranks(files: Sequence[DumpFile]) -> list[Process]:
     """Notes in a file's `input` why it was left out."""
+    dumps = with_entries([file.dump for file in files])
+    files = [file._replace(dump=dump) for file, dump in zip(files, dumps, strict=True)]
     processes, stale = _read(_by_rank(files))
     for file in stale:
         file.input.skipped = "it is of an earlier moment or run than the other dumps: their counts contradict it"

@@ -4,7 +4,10 @@ import io
 import json
 import pickle
 import re
-from collections.abc import Hashable, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from operator import contains, itemgetter
 from typing import Annotated, Any, NamedTuple, NoReturn
 
 import msgspec
@@ -17,20 +20,17 @@ from hangdoctor.model.operations import Group, Operation, Tensor
 Tensors = tuple[Tensor, ...] | None
 _Count = Annotated[int, msgspec.Meta(ge=-1, le=(1 << 63) - 1)]
 _MAX_FRAMES = 48
+_FOLLOWERS = 7
 MAX_RANKS = 1 << 20
 
 
-class _Entry(msgspec.Struct):
+class _Described(msgspec.Struct):
+    """The fields of an entry that repeat from step to step."""
+
     process_group: tuple[str, str]
     profiling_name: str
-    time_created_ns: _Count
-    record_id: _Count = 0
     pg_id: _Count = 0
-    collective_seq_id: _Count = 0
-    p2p_seq_id: _Count = 0
     thread_id: str | int = 0
-    state: str = ""
-    retired: bool = False
     input_sizes: tuple[tuple[int, ...], ...] = ()
     input_dtypes: tuple[str, ...] = ()
     output_sizes: tuple[tuple[int, ...], ...] = ()
@@ -58,7 +58,7 @@ class Status(msgspec.Struct):
 
 class _Dump(msgspec.Struct):
     version: str = "2.1"
-    entries: list[_Entry] = []
+    entries: Any = None
     pg_config: dict[str, _Config] = {}
     pg_status: dict[int, Status] = {}
     nccl_version: str = ""
@@ -80,14 +80,38 @@ class Call(NamedTuple):
     site: int
 
 
+Entry = tuple[Call, int, int, int, int, bool]
+"""With its record id, collective number, p2p number and time, and whether it is over."""
+
+
+class Columns(NamedTuple):
+    """A dump's entries, oldest first, in a form that is small and quick to pass between processes."""
+
+    calls: list[Call]
+    kinds: Sequence[int]
+    """Each entry's place in `calls`."""
+    records: Sequence[int]
+    seqs: Sequence[int]
+    p2p_seqs: Sequence[int]
+    times: Sequence[int]
+    are_over: bytes
+
+    def entries(self, places: Iterable[int]) -> list[Entry]:
+        calls, kinds, records, seqs, p2p_seqs, times, are_over = self
+        return [(calls[kinds[at]], records[at], seqs[at], p2p_seqs[at], times[at], bool(are_over[at])) for at in places]
+
+
 class Dump(NamedTuple):
-    entries: list[tuple[Call, int, int, int, int, bool]]
-    """Each with its record id, collective number, p2p number and time, and whether it is over. Oldest first."""
+    columns: Columns
+    entries: list[Entry]
+    """Those that are worth reading; `parse` leaves that choice to its caller."""
     sites: dict[int, Frames]
     groups: dict[str, tuple[str, Sequence[int]]]
     """The label and the members, by name."""
     status: dict[int, Status]
     nccl_version: str
+    is_whole: bool
+    """It has every entry that the process ever made."""
 
 
 class _PlainData(pickle.Unpickler):
@@ -97,7 +121,12 @@ class _PlainData(pickle.Unpickler):
 
 def _load(content: bytes) -> object:
     try:
-        return _PlainData(io.BytesIO(content)).load() if content.startswith(b"\x80") else json.loads(content)
+        # With a buffer to peek into, unpickling is four times as fast.
+        return (
+            _PlainData(io.BufferedReader(io.BytesIO(content), 1 << 20)).load()
+            if content.startswith(b"\x80")
+            else json.loads(content)
+        )
     except InputError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -124,30 +153,61 @@ def _members(ranks: str | list[int]) -> Sequence[int]:
     return range(len(members)) if members == [*range(len(members))] else tuple(members)
 
 
-def _condense(given: _Dump) -> Dump:
-    numbers: dict[Frames, int] = {(): 0}
-    sites: dict[Hashable, int] = {}
-    calls: dict[Hashable, Call] = {}
-    entries = []
-    for e in given.entries:
+class _Calls:
+    def __init__(self) -> None:
+        self.known: dict[Call, int] = {}
+        self.sites: dict[Frames, int] = {(): 0}
+        self._by_identity: dict[tuple[int, ...], int] = {}
+
+    def _site(self, frames: object) -> int:
         # torch pickles each distinct frame once, so its identity will do as a key.
-        frames = tuple(map(id, e.frames)) if isinstance(e.frames, list) else ()
-        if (site := sites.get(frames)) is None:
-            site = sites[frames] = numbers.setdefault(_frames(e.frames) if frames else (), len(numbers))
-        shapes = e.input_dtypes, e.input_sizes, e.output_dtypes, e.output_sizes
-        if (call := calls.get(key := (e.process_group, e.pg_id, e.profiling_name, shapes, e.thread_id, site))) is None:
-            backend, (name, peer) = (
-                e.profiling_name.partition(":")[0],
-                torch_names.parse_profiling_name(e.profiling_name),
-            )
-            thread = int(e.thread_id) if re.fullmatch(r"[0-9]{1,18}", str(e.thread_id)) else 0
-            inputs, outputs = _tensors(*shapes[:2]), _tensors(*shapes[2:])
-            call = calls[key] = Call(*e.process_group, e.pg_id, backend, name, peer, inputs, outputs, thread, site)
-        is_over = e.retired or e.state == "completed"
-        entries.append((call, e.record_id, e.collective_seq_id, e.p2p_seq_id, e.time_created_ns, is_over))
-    groups = {name: (config.desc, _members(config.ranks)) for name, config in given.pg_config.items()}
-    frames_by_site = {site: frames for frames, site in numbers.items() if site}
-    return Dump(entries, frames_by_site, groups, given.pg_status, given.nccl_version or given.comm_lib_version)
+        key = tuple(map(id, frames)) if isinstance(frames, list) else ()
+        if key not in self._by_identity:
+            self._by_identity[key] = self.sites.setdefault(_frames(frames) if key else (), len(self.sites))
+        return self._by_identity[key]
+
+    def _place(self, entry: object) -> int:
+        e = msgspec.convert(entry, _Described)
+        backend, (name, peer) = e.profiling_name.partition(":")[0], torch_names.parse_profiling_name(e.profiling_name)
+        thread = int(e.thread_id) if re.fullmatch(r"[0-9]{1,18}", str(e.thread_id)) else 0
+        inputs, outputs = _tensors(e.input_dtypes, e.input_sizes), _tensors(e.output_dtypes, e.output_sizes)
+        call = Call(*e.process_group, e.pg_id, backend, name, peer, inputs, outputs, thread, self._site(e.frames))
+        return self.known.setdefault(call, len(self.known))
+
+    def places(self, entries: list[dict[str, Any]]) -> Iterator[int]:
+        """A job repeats itself, so an entry is first compared with those that followed the same call before."""
+        fields = [field for field in _Described.__struct_fields__ if all(map(contains, entries, repeat(field)))]
+        followers: dict[int, list[tuple[object, int]]] = {}
+        place = -1
+        for entry, described in zip(entries, map(itemgetter("profiling_name", *fields), entries), strict=True):
+            earlier = followers.setdefault(place, [])
+            for seen, place in earlier:  # noqa: B007
+                if seen == described:
+                    break
+            else:
+                earlier[:] = [(described, place := self._place(entry)), *earlier[:_FOLLOWERS]]
+            yield place
+
+
+def _column(entries: list[dict[str, Any]], field: str) -> Sequence[int]:
+    return array("q", map(itemgetter(field), entries) if entries and field in entries[0] else repeat(0, len(entries)))
+
+
+def _condense(given: _Dump) -> Dump:
+    calls, entries = _Calls(), given.entries or []
+    kinds = array("q", calls.places(entries))
+    numbers = (_column(entries, field) for field in ("record_id", "collective_seq_id", "p2p_seq_id", "time_created_ns"))
+    records, seqs, p2p_seqs, times = numbers
+    are_over = bytes([entry.get("retired") is True or entry.get("state") == "completed" for entry in entries])
+    return Dump(
+        Columns(list(calls.known), kinds, records, seqs, p2p_seqs, times, are_over),
+        [],
+        {site: frames for frames, site in calls.sites.items() if site},
+        {name: (config.desc, _members(config.ranks)) for name, config in given.pg_config.items()},
+        given.pg_status,
+        given.nccl_version or given.comm_lib_version,
+        is_whole=any(are_over) and records[-1] + 1 == len(records),
+    )
 
 
 def parse(content: bytes) -> Dump:
@@ -158,7 +218,7 @@ def parse(content: bytes) -> Dump:
         raise InputError(f"it has schema {version[:20]}, and hangdoctor reads 2.1 and later, from torch 2.4 on")
     try:
         return _condense(msgspec.convert(loaded, _Dump, strict=False, str_keys=False))
-    except (msgspec.ValidationError, ValueError) as error:
+    except (msgspec.ValidationError, ValueError, TypeError, KeyError, OverflowError, AttributeError) as error:
         raise InputError(f"it is no whole Flight Recorder dump ({str(error)[:120]})") from None
 
 
@@ -191,9 +251,10 @@ def _group_of(call: Call, created_ns: int, groups: list[Group]) -> Group | None:
 
 def read_operations(content: bytes, groups: list[Group]) -> list[Operation]:
     """Of the JSON that an agent wrote, whose groups are known. Raises InputError for anything else."""
+    columns = parse(content if content.startswith(b"{") else b"").columns
     operations = [
         operation(call, group, seq, p2p_seq, created_ns, is_over)
-        for call, _, seq, p2p_seq, created_ns, is_over in (parse(content).entries if content.startswith(b"{") else ())
+        for call, _, seq, p2p_seq, created_ns, is_over in columns.entries(range(len(columns.kinds)))
         if (group := _group_of(call, created_ns, groups))
     ]
     return sorted(operations, key=lambda operation: operation.entered_ns)

@@ -46,13 +46,9 @@ def _is_left_behind(wait: Wait) -> bool:
     op, group = wait.operation, wait.group
     if op is None or group is None or op.counted_apart or not op.seq or len(group.members) < 2:
         return False
-    others, seq = [member for member in group.members if member != wait.rank.number], op.seq
+    others = (member for member in group.members if member != wait.rank.number)
     is_binding = needs_everyone(op) or bool(op.replay_ns)  # a root finishes a broadcast whether or not it arrives
-    return (is_binding and all(group.has_finished(member, seq) for member in others)) or any(
-        later.state == "finished" and needs_everyone(later) and position > seq
-        for member in others
-        for position, later in group.collectives.get(member, {}).items()
-    )
+    return op.seq < group.finished_by_any or (is_binding and all(group.has_finished(other, op.seq) for other in others))
 
 
 def _unfinished(graph: WaitGraph) -> list[Wait]:
