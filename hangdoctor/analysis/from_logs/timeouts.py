@@ -190,9 +190,11 @@ def _lags(signal: DumpSignal, seq: int) -> bool:
 
 def _absence(logs: Logs, meeting: Cohort) -> Finding | None:
     """A rank that lags may wait in another group, so it is blamed only if no other rank could hold it up."""
-    first, timed_out = meeting[0], set(ranks_of(timeout.writer for timeout in logs.timeouts))
+    if (first := meeting[0]).group != DEFAULT_GROUP or not all(timeout.group for timeout in meeting):
+        return None
+    timed_out = set(ranks_of(timeout.writer for timeout in logs.timeouts))
     late = {signal.rank for signal in logs.dump_signals if _lags(signal, first.seq)} - {t.group_rank for t in meeting}
-    if first.group != DEFAULT_GROUP or not all(timeout.group for timeout in meeting) or not late:
+    if not late:
         return None
     headline = f"{name_ranks(late)} never enqueued {_what(first)}{_where(first)}, in which {_who(meeting)} timed out"
     finding = _finding(logs, "absent", headline, meeting)

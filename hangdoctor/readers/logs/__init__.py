@@ -22,6 +22,7 @@ from hangdoctor.readers.logs.watchdog import Watchdog, without_repeats
 from hangdoctor.readers.logs.world_size import WorldSize
 from hangdoctor.readers.logs.wrapping import unwrap
 
+_MAX_PROCESSES = 4096
 _SINGLE_FORMATS = (Watchdog, Messages, NcclDebug, Tracebacks, Torchrun, XidLines, NvidiaSmi, WorldSize)
 
 
@@ -112,8 +113,9 @@ class LogReader:
 def _dumped_processes(logs: Logs) -> list[Process]:
     """For the reports, which show stacks by process."""
     dumps = {dump.writer.pid: dump for dump in logs.stack_dumps if dump.writer.pid}
-    if len(dumps) < sum(bool(dump.writer.pid) for dump in logs.stack_dumps):
-        return []  # a pid would not tell which process is meant
+    has_equal_pids = len(dumps) < sum(bool(dump.writer.pid) for dump in logs.stack_dumps)
+    if has_equal_pids or len(dumps) > _MAX_PROCESSES:
+        return []
     return [
         Process(pid, 0, dump.writer.host, role="rank", rank=dump.writer.rank, history_unread=True, stacks=dump.stacks)
         for pid, dump in dumps.items()

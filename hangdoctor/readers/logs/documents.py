@@ -27,7 +27,6 @@ _RAS_LINE = re.compile(r"[\d#(=]|[A-Z]+$|Rank |Process |Communicator|Missing |Th
 _JSON_LINE = re.compile(r'["{}\]]|\[$')
 _RAS_JSON = re.compile(r'(?:\{\s*)?"nccl_version": ?"')
 _THREAD_JSON = re.compile(r'"pid": \d+,$')
-_STRING = re.compile(r'"(?:[^"\\]|\\.){0,4000}"')
 _LISTENS = 50
 
 
@@ -37,6 +36,10 @@ class _Open:
     lines: list[str] = field(default_factory=list)
     depth: int = 0
     size: int = 0
+
+
+def _outside_strings(line: str) -> str:
+    return "".join(line.replace("\\\\", "").replace('\\"', "").split('"')[::2])
 
 
 class Documents(Format):
@@ -62,7 +65,7 @@ class Documents(Format):
         begun.size, self._size = begun.size + size, self._size + size
         self.listen(_LISTENS)
         if begun.kind != "RAS text" and ("{" in text or "}" in text):
-            bare = _STRING.sub("", text)
+            bare = _outside_strings(text)
             begun.depth += bare.count("{") - bare.count("}")
         if begun.kind != "RAS text" and begun.depth <= 0:
             self._close(line.writer)

@@ -25,7 +25,7 @@ _WARNINGS: tuple[tuple[AlarmKind, re.Pattern[str]], ...] = (
     ("mismatch", re.compile(r"(?i)message truncated|collective mismatch error")),
 )
 _LATEST = 32
-_MAX_COMMUNICATORS = 8192
+_MAX_COMMUNICATORS = 4096
 
 
 class NcclDebug(Format):
