@@ -115,10 +115,11 @@ TAIL = "9, last enqueued NCCL work: 9, last completed NCCL work: 8."
         (f"[rank5]:[E ProcessGroupNCCL.cpp:523] [Rank 1] {SIZED}\n  what():  [Rank 1] {SIZED}", [5], None),
         (f"{header(1)} [Rank 1] {SIZED}\n{header(1)} [PG 0 Rank 1] Timeout at NCCL work: {TAIL}", [1], "default"),
         (f"{header(5)} [Rank 1] {SIZED}\n{header(5)} [PG 3 Rank 1] Timeout at NCCL work: {TAIL}", [5], "PG 3"),
+        (timeout(5, "ALLGATHER", 9, group="PG 0", local=1), [5], "PG 0"),
         (timeout(5, "ALLGATHER", 9, group="PG ID 1 PG GUID 12", local=1), [5], "12"),
         (f"[rank1]:  what():  [Rank 1] {SIZED}", [], None),
     ],
-    ids=["1.13", "2.1", "2.2", "2.3", "2.3 subgroup", "2.6", "torchrun's role is `rank`"],
+    ids=["1.13", "2.1", "2.2", "2.3", "2.3 subgroup", "2.3 under a gloo default", "2.6", "torchrun's role is `rank`"],
 )
 def test_watchdog_of_each_torch(log, ranks, group):
     (operation,) = sole_finding(verdict(log), "undecided", []).operations
@@ -275,6 +276,11 @@ def test_nccl_collectives_are_compared_within_a_communicator():
 )
 def test_stacks_name_only_a_process_that_is_blocked_on_its_host(stacks, culprits):
     assert blamed(verdict(*(pyspy(100 + index, *frames) for index, frames in enumerate(stacks)))) == culprits
+
+
+def test_main_thread_that_waits_for_a_working_thread_is_not_blamed():
+    worker = 'Thread 7 (active): "engine"\n    step (train.py:31)\n'
+    assert not blamed(verdict(pyspy(100, ALL_REDUCE) + pyspy(101, *QUEUE) + worker))
 
 
 def test_pid_gets_its_rank_only_where_the_job_has_one_host():

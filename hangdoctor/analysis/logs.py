@@ -47,7 +47,7 @@ def _caveats(logs: Logs) -> Iterator[str]:
     if logs.is_deduplicated:
         yield "Ray merged lines that differ only in their numbers, which erases ranks. Set RAY_DEDUP_LOGS=0."
     if logs.is_truncated:
-        yield "The logs hold more distinct messages than are kept, so nobody is blamed. Give those of one run only."
+        yield "The logs hold more distinct messages than are kept, so some were dropped. Give those of one run only."
 
 
 def _state(logs: Logs, finding: Finding, fault: Finding | None) -> State:

@@ -47,7 +47,7 @@ _MEANINGS: dict[AlarmKind, _Meaning] = {
     "timeout": _Meaning(
         "timed out waiting for a peer",
         "undecided",
-        "A rank that times out has waited for another. A rank that the message names is counted within its group.",
+        "A rank that times out has waited for another. Ranks in a quoted message count within their group.",
     ),
     "engine timeout": _Meaning(
         "gave up on vLLM's engine or its workers",
@@ -63,7 +63,7 @@ _MEANINGS: dict[AlarmKind, _Meaning] = {
     "lost peer": _Meaning(
         "lost a peer's connection",
         "undecided",
-        "That makes it a victim: the peer went first, and the message does not tell the peer's rank.",
+        "Whoever loses a connection is a victim: the peer went first, and the message does not tell the peer's rank.",
         "Read the logs of the ranks at that address, and look for an out-of-memory kill in its `dmesg`.",
     ),
     "backend error": _Meaning("had an NCCL error", "undecided", "", "Rerun with NCCL_DEBUG=WARN to see its cause."),

@@ -9,8 +9,8 @@ from hangdoctor.model.logs import Writer
 from hangdoctor.model.ranges import name_ranks
 
 COLLECT = (
-    "Next time, start the job with `hangdoctor run -- COMMAND`, or run `hangdoctor attach PID` while it hangs: "
-    "both see the ranks that log nothing."
+    "To see the ranks that log nothing, start the job with `hangdoctor run -- COMMAND` next time, "
+    "or run `hangdoctor attach PID` while it hangs."
 )
 _MAX_NAMED = 4
 _MAX_PIDS = 8

@@ -22,6 +22,7 @@ _NO_RANK = re.compile(
     r"|multiprocessing/resource_tracker\.py|torch/multiprocessing/spawn\.py:join"
 )
 _SHARED_LOCKS = ("multiprocessing/synchronize.py", "file_baton.py")
+_LOADER = "its DataLoader"
 _MAX_COHORTS = 6
 
 
@@ -30,6 +31,8 @@ class _Look(NamedTuple):
     stack: Stack
     call: str
     """Empty outside communication."""
+    has_worker: bool
+    """Another thread is in the job's own code or in torch, where it may wait for a peer."""
 
     @property
     def frame(self) -> Frame | None:
@@ -56,7 +59,8 @@ def collective_in(frames: Frames) -> str:
 def _look(dump: StackDump) -> _Look:
     """Autograd calls collectives on a thread of its own, while the main thread only waits in backward."""
     stacks = sorted((stack for stack in dump.stacks if stack.frames), key=lambda stack: not stack.is_main)
-    looks = [_Look(dump.writer, stack, collective_in(stack.frames)) for stack in stacks]
+    has_worker = any(not _is_standard(stack.frames[0]) for stack in stacks[1:])
+    looks = [_Look(dump.writer, stack, collective_in(stack.frames), has_worker) for stack in stacks]
     return next((look for look in looks if look.call), looks[0])
 
 
@@ -69,7 +73,7 @@ def _wait(look: _Look) -> str:
     """What blocks it on the host. At any other line, it may wait for its device or for a peer."""
     frames = look.stack.frames
     if any(frame.file.endswith("utils/data/dataloader.py") for frame in frames[:8]) and _is_standard(frames[0]):
-        return "its DataLoader"
+        return _LOADER
     if not _is_standard(frames[0]) or any(frame.file.endswith(_SHARED_LOCKS) for frame in frames[:4]):
         return ""
     outermost = next((i for i, frame in enumerate(frames) if not _is_standard(frame)), len(frames)) - 1
@@ -115,8 +119,9 @@ def find(logs: Logs) -> Finding | None:
     is_same_program = any(_functions(odd) & _functions(look) for look in inside)
     is_seen_twice = odd.writer.pid and any(look.writer.pid == odd.writer.pid for look in inside)
     # A server's ranks wait in a broadcast for one that waits for a request.
-    may_be_idle = wait != "its DataLoader" and all(look.call.startswith(_AWAITS_COMMAND) for look in inside)
-    if not wait or not odd.stack.is_main or not is_same_program or is_seen_twice or may_be_idle:
+    may_be_idle = all(look.call.startswith(_AWAITS_COMMAND) for look in inside)
+    is_excused = wait != _LOADER and (may_be_idle or odd.has_worker)
+    if not wait or not odd.stack.is_main or not is_same_program or is_seen_twice or is_excused:
         return None
     calls = dict.fromkeys(look.call for look in inside)
     return Finding(
@@ -135,7 +140,7 @@ def find(logs: Logs) -> Finding | None:
         evidence=["One look does not tell a hang from a slow step, and a process that was not dumped may matter too."],
         advice=[
             "Dump its DataLoader workers as well, or try num_workers=0."
-            if wait == "its DataLoader"
+            if wait == _LOADER
             else "Find out what should have ended that wait."
         ],
     )

@@ -56,15 +56,16 @@ def _counter(text: str) -> int:
     return int(text) if abs(int(text)) < 1 << 63 else -1
 
 
-def _group(found: re.Match[str]) -> str:
-    """An id is the process's own, and only 0 means the same on every rank."""
-    is_default = found["title"] == "default_pg" or (found["id"] == "0" and not found["title"] and not found["name"])
+def _group(line: Line, found: re.Match[str]) -> str:
+    """An id is the process's own. Id 0 is its first NCCL group, which is a subgroup where the default is gloo."""
+    is_first = found["id"] == "0" and not found["title"] and not found["name"]
+    is_default = found["title"] == "default_pg" or (is_first and line.writer.rank == int(found["rank"]))
     return DEFAULT_GROUP if is_default else found["name"] or ""
 
 
 def _writer(line: Line, found: re.Match[str]) -> Writer:
     """Without a header of its own, the text may only have landed behind another rank's prefix."""
-    if _group(found) == DEFAULT_GROUP:
+    if _group(line, found) == DEFAULT_GROUP:
         return Writer(int(found["rank"]), line.writer.pid, line.writer.host)
     is_own = _ONLY_HEADER.fullmatch(found.string, 0, found.start())
     return line.writer if is_own else replace(line.writer, rank=None)
@@ -116,7 +117,7 @@ class Watchdog(Format):
         writer, group_rank, seq = _writer(line, found), int(found["rank"]), int(found["seq"])
         if (writer, group_rank) not in self._by_writer and not self.record.has_room(self.logs.timeouts):
             return None
-        known, group = self._by_writer.setdefault((writer, group_rank), []), _group(found)
+        known, group = self._by_writer.setdefault((writer, group_rank), []), _group(line, found)
         for timeout in known:
             fits = timeout.seq == seq and (not operation or timeout.operation in ("", operation))
             if fits and (not group or timeout.group in ("", group)):
@@ -145,7 +146,7 @@ class Watchdog(Format):
 
     def _take_signal(self, line: Line, found: re.Match[str]) -> None:
         rank = int(found["rank"])
-        if _group(found) == DEFAULT_GROUP and rank not in self._signals and self.record.has_room(self._signals):
+        if _group(line, found) == DEFAULT_GROUP and rank not in self._signals and self.record.has_room(self._signals):
             sender = rank if found["own"] else int(found["sender"]) if found["sender"] else None
             counters = _counter(found["enqueued"]), _counter(found["completed"])
             self._signals.add(rank)
