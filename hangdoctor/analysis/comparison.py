@@ -1,17 +1,22 @@
 """What repeated hangs share, which tells a bad machine from a bug."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from hangdoctor.analysis.vocabulary import count
+from hangdoctor.model.aliases import HOST_ALIAS
+from hangdoctor.model.blame import Blame
 from hangdoctor.model.diagnosis import Diagnosis, Finding
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Process, Snapshot, last_facts
 
 _UNUSUAL = 2
+_COINCIDENCE = 0.1
 
 
 class Trait(Struct):
@@ -28,19 +33,42 @@ class Comparison(Struct, kw_only=True):
     conclusions: list[str]
 
 
-def _suspects(snapshot: Snapshot, finding: Finding) -> list[Process]:
-    return [process for process in snapshot.watched if process.pid in finding.culprit_pids]
+class _Hang:
+    def __init__(self, snapshot: Snapshot, finding: Finding) -> None:
+        self.finding, self.processes = finding, snapshot.watched
+        blame = Blame([finding])
+        self.suspects = [process for process in self.processes if process in blame]
+        self._users = Counter(uuid for process in snapshot.ranks for uuid in process.gpus)
+
+    def hosts(self, process: Process) -> set[str]:
+        """An alias means nothing outside its own bundle."""
+        return set() if not process.host or process.host.startswith(HOST_ALIAS) else {process.host}
+
+    def gpus(self, process: Process) -> set[str]:
+        """Ranks often leave a stray context on the first GPU, so of several only the unshared ones count."""
+        return {uuid for uuid in process.gpus if len(process.gpus) == 1 or self._users[uuid] <= 1}
 
 
-def _traits(snapshot: Snapshot, finding: Finding) -> Iterator[tuple[str, str]]:
+class _Part(NamedTuple):
+    """A host or a GPU that held a culprit every time."""
+
+    name: str
+    among: int
+    chance: float
+    """That the later hangs would fall on it too, if their culprits were drawn by lot."""
+
+
+def _traits(hang: _Hang) -> Iterator[tuple[str, str]]:
+    finding = hang.finding
     yield "kind", finding.kind
     if finding.culprits:
         yield "rank", name_ranks(finding.culprits)
     for place in finding.locations[:1]:
         yield "call site", f"{place.file.rpartition('/')[2]}:{place.line} in {place.function}"
     yield from (("operation", operation.name) for operation in finding.operations[:1])
-    for process in _suspects(snapshot, finding):
-        yield "host", process.host
+    for process in hang.suspects:
+        yield from (("host", host) for host in hang.hosts(process))
+        yield from (("GPU", uuid) for uuid in sorted(hang.gpus(process)))
         yield from (("phase", phase.name) for phase in process.phases[-1:])
         yield from ((f"noted {name}", str(fact)) for name, fact in last_facts(process.notes).items())
 
@@ -54,32 +82,75 @@ def _large_inputs(process: Process) -> Iterator[tuple[str, float, float]]:
             yield name, fact, median(earlier)
 
 
-def _conclusions(hangs: Sequence[tuple[Snapshot, Finding]], shared: dict[str, str]) -> Iterator[str]:
-    large = [{name: sizes for process in _suspects(*hang) for name, *sizes in _large_inputs(process)} for hang in hangs]
+def _input_sizes(hangs: Sequence[_Hang]) -> Iterator[str]:
+    large = [{name: sizes for process in hang.suspects for name, *sizes in _large_inputs(process)} for hang in hangs]
     for name in (name for name in large[0] if all(name in found for found in large)):
         smallest, usual = min(found[name][0] for found in large), median(found[name][1] for found in large)
         yield f"Every stuck step had a large input: {name} was {smallest:,g} or more, and is mostly {usual:,g}."
-    hosts = {process.host for snapshot, _ in hangs for process in snapshot.watched}
-    if "host" in shared and len(hosts) > 1:
-        yield f"Of {count(len(hosts), 'host')}, the culprit was always on {shared['host']}: suspect that machine."
-    elif "call site" in shared and "host" in shared:
-        yield "All hung at one line, and all ran on one host. Run it on another to tell a bug from a bad machine."
-    elif "call site" in shared:
+
+
+def _part(hangs: Sequence[_Hang], name: str | None, places: Callable[[_Hang, Process], set[str]]) -> _Part | None:
+    """None unless the culprits could have been elsewhere."""
+    everywhere = {place for hang in hangs for process in hang.processes for place in places(hang, process)}
+    chances = []
+    for hang in hangs:
+        total, elsewhere = len(hang.processes), sum(name not in places(hang, process) for process in hang.processes)
+        chances.append(1 - math.comb(elsewhere, len(hang.suspects)) / math.comb(total, len(hang.suspects)))
+    chance = math.prod(sorted(chances)[1:])
+    return _Part(name, len(everywhere), chance) if name and min(chances) < 1 else None
+
+
+def _weigh(part: _Part, noun: str, machine: str, shared: dict[str, str]) -> str:
+    always = f"Of {count(part.among, noun)}, the culprit was always on {part.name}"
+    if "rank" in shared and "call site" in shared:
+        return (
+            f"{always}, but was also always {shared['rank']} at one line. "
+            f"Put that rank on another {noun} to tell a bug from a bad {machine}."
+        )
+    if part.chance > _COINCIDENCE:
+        return (
+            f"{always}, which chance alone gives {part.chance:.0%} of the time. Run it without that {noun} to be sure."
+        )
+    if "rank" in shared:
+        return f"{always}, at different lines: suspect that {machine}, or else the data of {shared['rank']}."
+    return f"{always}: suspect that {machine}."
+
+
+def _machine_or_bug(hangs: Sequence[_Hang], shared: dict[str, str]) -> Iterator[str]:
+    gpu, host = _part(hangs, shared.get("GPU"), _Hang.gpus), _part(hangs, shared.get("host"), _Hang.hosts)
+    has_one_line, has_lines = "call site" in shared, all(hang.finding.locations for hang in hangs)
+    lines = "All hung at one line" if has_one_line else "They hung at different lines" if has_lines else ""
+    lines = lines or "Not every line is known"
+    # With no culprit, the fault is still on one of the hosts that the job ran on.
+    hosts = [{host for process in hang.suspects or hang.processes for host in hang.hosts(process)} for hang in hangs]
+    if gpu:
+        yield _weigh(gpu, "GPU", "GPU", shared)
+    elif host:
+        yield _weigh(host, "host", "machine", shared)
+    elif not all(hosts):
+        yield f"{lines}, and not every bundle tells its host, so a bug cannot be told from a bad machine."
+    elif common := set.intersection(*hosts):
+        where = "all ran on one host. Run it on another" if len(common) == 1 else "on the same hosts. Run it on others"
+        yield f"{lines}, and {where} to tell a bug from a bad machine."
+        if "GPU" not in shared and all(any(map(hang.gpus, hang.suspects)) for hang in hangs):
+            yield "The culprits were on different GPUs, so no one GPU explains them."
+    elif has_one_line:
         yield "All hung at one line, and not on one host alone: suspect the code or its input."
-    elif "host" in shared:
-        yield "They hung at different lines, and all ran on one host. Run it on another to rule that host out."
+    elif "rank" in shared:
+        yield f"The culprit was always {shared['rank']}, and not on one host alone: suspect its own work or its data."
     else:
         yield "They share neither a line nor a host, so they may have different causes."
 
 
 def compare(diagnosed: Sequence[tuple[Snapshot, Diagnosis]]) -> Comparison:
     """Each must have a fault."""
-    hangs = [(snapshot, diagnosis.findings[0]) for snapshot, diagnosis in diagnosed]
+    hangs = [_Hang(snapshot, diagnosis.findings[0]) for snapshot, diagnosis in diagnosed]
     seen: dict[str, Counter[str]] = {}
     for hang in hangs:
-        for name, value in dict.fromkeys(_traits(*hang)):
+        for name, value in dict.fromkeys(_traits(hang)):
             seen.setdefault(name, Counter())[value] += 1
     traits = [Trait(name, *values.most_common(1)[0]) for name, values in seen.items()]
     shared = {trait.name: trait.value for trait in traits if trait.hangs == len(hangs)}
     repeated = sorted((trait for trait in traits if trait.hangs > 1), key=lambda trait: -trait.hangs)
-    return Comparison(hangs=len(hangs), traits=repeated, conclusions=list(_conclusions(hangs, shared)))
+    conclusions = [*_input_sizes(hangs), *_machine_or_bug(hangs, shared)]
+    return Comparison(hangs=len(hangs), traits=repeated, conclusions=conclusions)

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,12 +28,12 @@ def _damaged(path: Path, reason: object) -> InputError:
     return InputError(f"{path} is damaged ({reason}); copy it again from the job's output folder")
 
 
-def _read(path: Path, archive: zipfile.ZipFile, name: str, kind: type[Member]) -> Member:
+def _decoded(path: Path, archive: zipfile.ZipFile, name: str, decode: Callable[[bytes], Member]) -> Member:
     try:
         if archive.getinfo(name).file_size > _MAX_MEMBER_BYTES:
             raise _damaged(path, f"{name} expands to more than {_MAX_MEMBER_BYTES >> 20} MB")
         with archive.open(name) as member:
-            return msgspec.json.decode(member.read(_MAX_MEMBER_BYTES).removeprefix(b"\xef\xbb\xbf"), type=kind)
+            return decode(member.read(_MAX_MEMBER_BYTES).removeprefix(b"\xef\xbb\xbf"))
     except KeyError:
         raise _damaged(path, f"{name} is missing") from None
     except (
@@ -45,6 +46,10 @@ def _read(path: Path, archive: zipfile.ZipFile, name: str, kind: type[Member]) -
         OSError,
     ) as error:
         raise _damaged(path, f"{name}: {error}") from None
+
+
+def _read(path: Path, archive: zipfile.ZipFile, name: str, kind: type[Member]) -> Member:
+    return _decoded(path, archive, name, lambda content: msgspec.json.decode(content, type=kind))
 
 
 def _manifest(path: Path, archive: zipfile.ZipFile) -> tuple[str, format.Manifest]:
@@ -86,3 +91,11 @@ def read_bundle(path: Path) -> Snapshot:
             _read(path, archive, folder + name, Process) for name in dict.fromkeys(manifest.processes)
         ]
     return snapshot
+
+
+def read_job_output(path: Path) -> str:
+    with _open(path) as archive:
+        name = _manifest(path, archive)[0] + format.OUTPUT
+        if name not in archive.namelist():
+            return ""
+        return _decoded(path, archive, name, lambda content: content.decode(errors="replace"))

@@ -1,20 +1,20 @@
 """Writes a bundle, which appears whole or not at all."""
 
-import contextlib
 import itertools
 import os
 import re
 import stat
-import tempfile
 import zipfile
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from datetime import datetime
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from hangdoctor import __version__
 from hangdoctor.bundle import format
+from hangdoctor.bundle.partial import partial_file
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.snapshot import Snapshot
 
@@ -56,22 +56,15 @@ def _publish(partial: Path, stem: str) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def _partial(folder: Path, members: dict[str, bytes], now: datetime) -> Iterator[Path]:
-    """A whole bundle on disk, under a name that nobody looks for."""
-    descriptor, name = tempfile.mkstemp(dir=folder, prefix=".hangdoctor-", suffix=".partial")
-    try:
-        with open(descriptor, "wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for member, content in members.items():
-                    info = zipfile.ZipInfo(member, now.timetuple()[:6])
-                    info.external_attr = (stat.S_IFREG | 0o600) << 16
-                    archive.writestr(info, content, zipfile.ZIP_DEFLATED)
-            file.flush()
-            os.fsync(descriptor)
-        yield Path(name)
-    finally:
-        Path(name).unlink(missing_ok=True)
+def _partial(folder: Path, members: dict[str, bytes], now: datetime) -> AbstractContextManager[Path]:
+    def write(file: BinaryIO) -> None:
+        with zipfile.ZipFile(file, "w") as archive:
+            for member, content in members.items():
+                info = zipfile.ZipInfo(member, now.timetuple()[:6])
+                info.external_attr = (stat.S_IFREG | 0o600) << 16
+                archive.writestr(info, content, zipfile.ZIP_DEFLATED)
+
+    return partial_file(folder, write)
 
 
 def write_bundle(folder: Path, snapshot: Snapshot, diagnosis: Diagnosis, summary: str, output: str = "") -> Path:

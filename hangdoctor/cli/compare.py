@@ -1,5 +1,6 @@
 """`hangdoctor compare`."""
 
+import json
 from pathlib import Path
 
 import click
@@ -23,7 +24,7 @@ def show_comparison(paths: list[Path], as_json: bool = False) -> None:
             raise Failure(error) from None
         except OSError as error:
             raise Failure(f"cannot read {path}: {error.strerror}; give bundles, such as hangdoctor-out/*.zip") from None
-        if (diagnosis := diagnose(snapshot)).is_fault:
+        if (diagnosis := diagnose(snapshot)).is_fault and diagnosis.findings:
             hangs.append((snapshot, diagnosis))
         else:
             say(f"leaving out {path}, which shows no fault")
@@ -31,7 +32,7 @@ def show_comparison(paths: list[Path], as_json: bool = False) -> None:
         raise Failure("it takes two bundles with a fault to compare; for one, use `hangdoctor analyze`")
     comparison = compare(hangs)
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(comparison)))
+        click.echo(json.dumps(msgspec.to_builtins(comparison), indent=2))  # ASCII, which no terminal obeys
         return
     width = max((len(trait.name) for trait in comparison.traits), default=0)
     rows = [f"  {t.name:{width}}   {t.hangs} of {comparison.hangs}   {t.value}" for t in comparison.traits]
@@ -43,6 +44,6 @@ def show_comparison(paths: list[Path], as_json: bool = False) -> None:
 @click.argument("paths", metavar="BUNDLE...", type=click.Path(path_type=Path, readable=False), nargs=-1, required=True)
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as one JSON object.")
 def compare(paths: tuple[Path, ...], as_json: bool) -> None:
-    """Show what repeated hangs share: host, rank, line, phase and input size. Give bundles, or folders of them."""
+    """Show what repeated hangs share: host, GPU, rank, line, phase and input size. Give bundles, or folders of them."""
     bundles = (bundle for path in paths for bundle in (sorted(path.glob("*.zip")) if path.is_dir() else [path]))
     show_comparison(list({bundle.resolve(): bundle for bundle in bundles}.values()), as_json)

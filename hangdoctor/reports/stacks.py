@@ -1,8 +1,9 @@
 """Merges the stacks that several ranks share."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from hangdoctor.model.blame import Blame
 from hangdoctor.model.code import Frames
 from hangdoctor.model.layers import is_own_code, telling_native_frames
 from hangdoctor.model.ranges import name_ranks
@@ -18,6 +19,7 @@ class MergedStack(NamedTuple):
     frames: Frames
     is_culprit: bool
     native: tuple[str, ...] = ()
+    size: int = 1
 
 
 def _brief(frames: Frames) -> Frames:
@@ -29,10 +31,10 @@ def _brief(frames: Frames) -> Frames:
     return (*library[-1:], *filter(is_own_code, frames[first_own:]))[:_BRIEF_FRAMES]
 
 
-def _owner(process: Process, snapshot: Snapshot) -> str:
+def _owner(process: Process, ranks: Mapping[tuple[str, int], Process]) -> str:
     if process.role in ("rank", "engine"):
         return process.name
-    parent = next((rank for rank in snapshot.ranks if rank.pid == process.parent_pid), None)
+    parent = ranks.get((process.host, process.parent_pid))
     return f"{process.role} {process.pid}" + (f" of rank {parent.rank}" if parent else "")
 
 
@@ -61,21 +63,21 @@ def _threads(process: Process, guilty: bool, full: bool) -> Iterator[tuple[str, 
             yield "" if thread.tid == process.pid else thread.name, (), seen[: None if full else _BRIEF_NATIVE_FRAMES]
 
 
-def merge_stacks(snapshot: Snapshot, culprits: Collection[int], full: bool) -> list[MergedStack]:
-    """Culprits, given by pid, come first. In brief, only the threads at work and a culprit's in its own code."""
+def merge_stacks(snapshot: Snapshot, culprits: Blame | Collection[int], full: bool) -> list[MergedStack]:
+    """Culprits, which may be given by pid, come first. In brief, only threads at work and a culprit's own code."""
     shared: dict[tuple[bool, str, Frames, tuple[str, ...]], list[int]] = {}
-    others = []
+    others, parents = [], {(rank.host, rank.pid): rank for rank in snapshot.ranks}
     for process in snapshot.processes:
-        guilty = process.pid in culprits
+        guilty = process in culprits if isinstance(culprits, Blame) else process.pid in culprits
         for name, frames, native in _threads(process, guilty, full):
             thread = f', thread "{name}"' if name else ""
             if process.role == "rank" and process.rank is not None:
                 shared.setdefault((not guilty, thread, frames, native), []).append(process.rank)
             elif full or process.role in ("rank", "engine"):
-                others.append(MergedStack(_owner(process, snapshot) + thread, frames, guilty, native))
+                others.append(MergedStack(_owner(process, parents) + thread, frames, guilty, native))
     ordered = sorted(shared.items(), key=lambda item: (item[0][0], bool(item[0][1]), min(item[1])))
     merged = [
-        MergedStack(name_ranks(ranks) + thread, frames, not innocent, native)
+        MergedStack(name_ranks(ranks) + thread, frames, not innocent, native, len(set(ranks)))
         for (innocent, thread, frames, native), ranks in ordered
     ]
     return sorted(merged + others, key=lambda stack: not stack.is_culprit)

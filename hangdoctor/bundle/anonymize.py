@@ -1,0 +1,58 @@
+"""Replaces hosts, users, addresses and home paths in every string of a snapshot, whatever field holds it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+from msgspec import Struct, structs
+
+from hangdoctor.bundle.identities import Aliases
+from hangdoctor.model.snapshot import Snapshot
+
+Change = Callable[[str, str], str]
+"""From the name of the field or key that holds a text, and the text."""
+_VERSIONS = ("versions", "driver", "nccl_version")  # 12.4.5.8 is no address
+
+
+def _holds_text(annotation: object) -> bool:
+    """A Literal is one of our own words, and must stay so that the bundle can be read."""
+    if get_origin(annotation) is Literal or annotation in (int, float, bool, type(None), ...):
+        return False
+    return any(map(_holds_text, get_args(annotation))) or not get_args(annotation)
+
+
+@functools.cache
+def _text_fields(kind: type[Struct]) -> list[str]:
+    return [field.name for field in structs.fields(kind) if _holds_text(field.type)]
+
+
+def _rewritten(value: Any, label: str, change: Change) -> Any:
+    if not value:
+        return value
+    if isinstance(value, str):
+        return change(label, value)
+    if isinstance(value, Struct):
+        fields = {name: _rewritten(getattr(value, name), name, change) for name in _text_fields(type(value))}
+        return structs.replace(value, **fields)
+    if isinstance(value, dict):
+        keys = (_rewritten(key, label if label.endswith("hosts") else "", change) for key in value)
+        children = (
+            _rewritten(child, label if label in _VERSIONS else str(key), change) for key, child in value.items()
+        )
+        return dict(zip(keys, children, strict=True))
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value)(_rewritten(child, label, change) for child in value)
+    return value
+
+
+def anonymize(snapshot: Snapshot, output: str = "") -> tuple[Snapshot, str]:
+    """Returns copies of the snapshot and of the job's output, in which each name has the same alias."""
+    texts = dict.fromkeys([("host", snapshot.host.get("name", ""))])
+    _rewritten(snapshot, "", lambda label, text: texts.setdefault((label, text)) or text)
+    commands = {("", " ".join(process.command)): None for process in snapshot.processes}  # a flag beside its value
+    aliases = Aliases([*texts, *commands, ("", output)])
+
+    def change(label: str, text: str) -> str:
+        return text if label in _VERSIONS and text.replace(".", "").isdecimal() else aliases.replace(text)
+
+    return _rewritten(snapshot, "", change), aliases.replace(output)

@@ -1,0 +1,19 @@
+"""Which processes a diagnosis names."""
+
+from collections.abc import Iterable
+
+from hangdoctor.model.diagnosis import Finding
+from hangdoctor.model.snapshot import Process
+
+
+class Blame:
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        listed = list(findings)
+        self.ranks = {rank for finding in listed for rank in finding.culprits}
+        self.pids = {pid for finding in listed for pid in finding.culprit_pids}
+
+    def __contains__(self, process: Process) -> bool:
+        """By rank where there is one: pids repeat from host to host, and a dump has none."""
+        if process.role == "rank" and process.rank is not None:
+            return process.rank in self.ranks
+        return process.pid in self.pids

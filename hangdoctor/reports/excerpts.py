@@ -1,0 +1,39 @@
+"""The source around each finding's locations. A snapshot has only the lines that some frame stood on."""
+
+from typing import NamedTuple
+
+from hangdoctor.model.diagnosis import Diagnosis, Location
+from hangdoctor.model.ranges import name_ranks
+from hangdoctor.model.snapshot import Snapshot
+
+_MAX_EXCERPTS = 4
+_NEIGHBOURS = 3
+_REACH = 25
+
+
+class Excerpt(NamedTuple):
+    who: str
+    is_culprit: bool
+    place: Location
+    lines: list[tuple[int, str]]
+    conditions: tuple[str, ...]
+
+
+def _excerpt(snapshot: Snapshot, places: list[Location], is_culprit: bool) -> Excerpt:
+    place, ranks = places[0], [place.rank for place in places if place.rank is not None]
+    known = snapshot.sources.get(place.file, {})
+    near = sorted(number for number in known if abs(number - place.line) <= _REACH)
+    at = near.index(place.line) if place.line in known else None
+    shown = [] if at is None else near[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS + 1]
+    who = name_ranks(ranks) if ranks else f"pid {place.pid}"
+    conditions = known[place.line].conditions if shown else ()
+    return Excerpt(who, is_culprit, place, [(number, known[number].text) for number in shown], conditions)
+
+
+def excerpts(snapshot: Snapshot, diagnosis: Diagnosis) -> list[Excerpt]:
+    alike: dict[tuple[bool, str, int], list[Location]] = {}
+    for finding in diagnosis.findings:
+        for place in finding.locations:
+            is_culprit = place.pid in finding.culprit_pids if place.rank is None else place.rank in finding.culprits
+            alike.setdefault((is_culprit, place.file, place.line), []).append(place)
+    return [_excerpt(snapshot, places, key[0]) for key, places in list(alike.items())[:_MAX_EXCERPTS]]

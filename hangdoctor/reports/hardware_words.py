@@ -1,0 +1,80 @@
+"""GPUs and links, in a line each."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from hangdoctor.model.hardware import Gpu, Hardware, Rise
+from hangdoctor.model.ranges import fold
+from hangdoctor.model.snapshot import Process, Snapshot
+from hangdoctor.reports.wording import name_processes
+
+_BRIEF_GPUS = 8
+
+
+def _ago(host: Hardware, at_ns: int) -> str:
+    seconds = max(0, host.observed_ns - at_ns) / 1e9
+    return f"{seconds:.0f} s ago" if seconds < 600 else f"{timedelta(seconds=round(seconds))} ago"
+
+
+def _risen(host: Hardware, rises: list[Rise]) -> Iterator[str]:
+    return (f"{rise.counter} +{rise.by} seen {_ago(host, rise.noticed_ns)}" for rise in rises)
+
+
+def _gpu_facts(host: Hardware, gpu: Gpu) -> Iterator[str]:
+    yield gpu.state or "not read"
+    if gpu.blocked_in:
+        yield f"{gpu.blocked_in} did not return"
+    if gpu.is_spinning:
+        yield f"{gpu.busy_percent}% busy"
+    if gpu.busy_percent:
+        yield f"memory {gpu.memory_busy_percent}% busy"
+    if gpu.power_w and gpu.power_limit_w:
+        yield f"{gpu.power_w} of {gpu.power_limit_w} W"
+    if gpu.used_bytes is not None and gpu.total_bytes:
+        yield f"{gpu.used_bytes / 2**30:.1f} of {gpu.total_bytes / 2**30:.0f} GiB"
+    yield from gpu_troubles(host, gpu)
+
+
+def gpu_troubles(host: Hardware, gpu: Gpu) -> Iterator[str]:
+    if gpu.throttled_by:
+        yield f"throttled by {' and '.join(gpu.throttled_by)}"
+    if gpu.ecc_errors:
+        yield f"{gpu.ecc_errors} uncorrectable ECC in all"
+    if gpu.remapping:
+        yield f"row remapping {gpu.remapping}"
+    if gpu.links_lost:
+        yield f"NVLink {fold(gpu.links_lost)} went down"
+    yield from _risen(host, gpu.rises)
+    yield from (f"Xid {xid.code} {_ago(host, xid.at_ns)}" for xid in gpu.xids)
+
+
+def users_by_gpu(snapshot: Snapshot) -> dict[str, list[Process]]:
+    users: dict[str, list[Process]] = {}
+    for process in snapshot.watched:
+        for uuid in process.gpus:
+            users.setdefault(uuid, []).append(process)
+    return users
+
+
+def gpu_lines(snapshot: Snapshot, full: bool) -> Iterator[str]:
+    """Failed ones first. Those that the job is known to leave alone are only in the bundle."""
+    is_mapped = all(process.gpus for process in snapshot.ranks or snapshot.watched)
+    used = users_by_gpu(snapshot)
+    listed = [(host, gpu, name_processes(used.get(gpu.uuid, []))) for host in snapshot.hardware for gpu in host.gpus]
+    listed = [(host, gpu, users) for host, gpu, users in listed if full or users or gpu.failure or not is_mapped]
+    listed.sort(key=lambda row: (not row[1].failure, not row[1].xids))
+    for host, gpu, users in listed[: None if full else _BRIEF_GPUS]:
+        where = f" of {host.host}" if len(snapshot.hardware) > 1 else ""
+        yield f"{gpu.title}{where}{f' ({users})' if users else ''}: {'; '.join(_gpu_facts(host, gpu))}"
+    if not full and len(listed) > _BRIEF_GPUS:
+        yield f"and {len(listed) - _BRIEF_GPUS} more; see the bundle's summary.txt"
+
+
+def link_lines(snapshot: Snapshot) -> Iterator[str]:
+    """Only those with something amiss."""
+    for host in snapshot.hardware:
+        for port in host.ports:
+            if port.rises or port.went_down_ns or (port.was_used and not port.is_active):
+                yield f"{port.name} of {host.host}: {'; '.join([port.state, *_risen(host, port.rises)])}"
+        for xid in host.switch_xids:
+            yield f"SXid {xid.code} on {host.host} {_ago(host, xid.at_ns)}: {xid.text}"

@@ -1,0 +1,53 @@
+"""The words that every form of report shares."""
+
+from collections.abc import Iterator, Sequence
+
+from hangdoctor.model.diagnosis import Finding
+from hangdoctor.model.ranges import name_ranks
+from hangdoctor.model.snapshot import Process, Snapshot
+
+SIGNATURE = "Written by hangdoctor report"
+"""Near the start of each file, so that an earlier report can be told from evidence."""
+CALM = {
+    "healthy": "no rank holds another up",
+    "idle": "the job is waiting for work",
+    "unknown": "the evidence does not tell whether the job is hung",
+}
+
+
+def lead(finding: Finding, state: str | None) -> str:
+    """With no state, of a finding after the first."""
+    lasted = f" for {finding.waited_s:.0f} s" if state == "hung" and finding.waited_s >= 1 else ""
+    return (state or "also").upper() + lasted
+
+
+def name_processes(processes: Sequence[Process]) -> str:
+    ranks = [process.rank for process in processes if process.role == "rank" and process.rank is not None]
+    others = [process.name for process in processes if process.role != "rank" or process.rank is None]
+    return ", ".join([*([name_ranks(ranks)] if ranks else []), *others])
+
+
+def at_most(lines: Sequence[str], limit: int) -> list[str]:
+    return [*lines[:limit], f"and {len(lines) - limit:,} more"] if len(lines) > limit else list(lines)
+
+
+def gap_lines(snapshot: Snapshot) -> Iterator[str]:
+    ranks = {process.pid: process.rank for process in snapshot.ranks if process.rank is not None and process.pid}
+    grouped: dict[tuple[str, str], list[int]] = {}
+    for gap in snapshot.gaps:
+        grouped.setdefault((gap.what, gap.why), []).extend([ranks[gap.pid]] if gap.pid in ranks else [])
+    for (what, why), affected in grouped.items():
+        yield f"{what}{f' of {name_ranks(affected)}' if affected else ''}: {why}"
+
+
+def skipped_lines(snapshot: Snapshot) -> list[str]:
+    return [f"{file.name} was skipped: {file.skipped}" for file in snapshot.inputs if file.skipped]
+
+
+def read_lines(snapshot: Snapshot) -> list[str]:
+    """One for each format, since a job may leave a file for each rank."""
+    names: dict[str, list[str]] = {}
+    for file in snapshot.inputs:
+        if not file.skipped:
+            names.setdefault(file.read_as or "read", []).append(file.name)
+    return [f"{read_as}: {', '.join(at_most(files, 4))}" for read_as, files in names.items()]
