@@ -1,7 +1,7 @@
 """Folds the wait-for graph into a few parties of alike ranks."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import networkx as nx
@@ -74,27 +74,31 @@ def _stance(graph: WaitGraph, rank: Rank, is_culprit: bool, standing: Standing |
     return _Stance(part, doing, words.place(standing_frame(graph, rank, None)), gist)
 
 
-def _depths(stances: dict[int, _Stance], meetings: list[_Meeting]) -> dict[Hashable, int]:
-    """Counted from the culprits, then from whoever waits for nobody, and in a cycle from any one side of it."""
+def _depths(stances: dict[int, _Stance], meetings: list[_Meeting]) -> dict[int, int]:
+    """A rank stands behind all that it waits for. A culprit is at the head, and a cycle is unrolled from one side."""
     held_up: nx.DiGraph[Hashable] = nx.DiGraph()
     held_up.add_nodes_from(stances)
     for index, meeting in enumerate(meeting for meeting in meetings if meeting.needed):
         held_up.add_edges_from((number, (index,)) for number in meeting.needed)
-        held_up.add_edges_from(((index,), number) for number in meeting.waiters)
-    depths: dict[Hashable, int] = {}
+        held_up.add_edges_from(((index,), number) for number in meeting.waiters if stances[number].part != "culprit")
+    knots = nx.condensation(held_up)
+    steps: dict[Hashable, int] = {}  # two to a wait: from a rank to a meeting, and on to those who wait in it
+    for knot in nx.topological_sort(knots):
+        nodes = knots.nodes[knot]["members"]
+        first = max((steps[ahead] + 1 for node in nodes for ahead in held_up.pred[node] if ahead in steps), default=0)
+        ranks = sorted(node for node in nodes if isinstance(node, int))
+        first += first % 2 if ranks else 0
+        side = [number for number in ranks if stances[number] == stances[ranks[0]]]
+        for offset, layer in enumerate(nx.bfs_layers(held_up.subgraph(nodes), side) if len(nodes) > 1 else [nodes]):
+            steps |= dict.fromkeys(layer, first + offset)
+    return {number: min(steps[number] // 2, _DEEPEST) for number in stances}
 
-    def heads() -> Iterator[list[int]]:
-        yield [number for number, stance in stances.items() if stance.part == "culprit"]
-        yield [number for number, stance in stances.items() if stance.part != "waiting" and number not in depths]
-        knots = nx.attracting_components(held_up.reverse(copy=False))
-        for knot in (sorted(node for node in nodes if isinstance(node, int)) for nodes in knots):
-            if knot and knot[0] not in depths:
-                yield [number for number in knot if stances[number] == stances[knot[0]]]
 
-    for start in heads():
-        for steps, layer in enumerate(nx.bfs_layers(held_up, start)):
-            depths |= {node: min(steps // 2, _DEEPEST) for node in layer if node not in depths}
-    return depths
+def _without_implied(arrows: set[Arrow]) -> set[Arrow]:
+    """Ranks in a collective of the whole job wait for everyone, which would hide the chain."""
+    firm = {arrow for arrow in arrows if arrow.relation == "waits for" and arrow.source > arrow.target}
+    chain = nx.transitive_reduction(nx.DiGraph([(arrow.source, arrow.target) for arrow in firm]))
+    return arrows - {arrow for arrow in firm if not chain.has_edge(arrow.source, arrow.target)}
 
 
 def _split(numbers: list[int], stances: dict[int, _Stance]) -> list[list[int]]:
@@ -149,5 +153,5 @@ def picture_waits(graph: WaitGraph, diagnosis: Diagnosis) -> WaitPicture:
                     arrows.add(Arrow(source, target, relation))
                 elif source != target:  # it has no direction
                     arrows.add(Arrow(max(source, target), min(source, target), relation))
-    picture.arrows = sorted(arrows)
+    picture.arrows = sorted(_without_implied(arrows))
     return picture

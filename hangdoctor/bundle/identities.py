@@ -11,15 +11,22 @@ _HOST_FIELDS = re.compile(r"(?i)(?:^|_)(?:host|node)(?:s|_?names?)?$|master_addr
 _USER_FIELDS = re.compile(r"(?i)(?:^|_)user(?:s|_?names?)?$")
 _NAME = r"[A-Za-z0-9](?:[\w.-]{0,250}[A-Za-z0-9])?"
 _WORD_START = r"(?<![\w.-])"
-_HOSTS_IN_TEXT = re.compile(
-    rf"://(?:[^/\s@]{{1,200}}@)?({_NAME})"
-    rf"|{_WORD_START}({_NAME}):\d+:\d+ \[\d+\]"  # NCCL's prefix
-    rf"|(?i:\bhost(?:name)?[ \t]+:[ \t]*|(?:\bhost(?:name)?|master.addr|rdzv.endpoint)=|\bhostname: )['\"]?({_NAME})"
-    rf"|(?i:--(?:host|master.addr|rdzv.endpoint|local.addr|dist.init.addr) )({_NAME})"
-    rf"|{_WORD_START}(ip(?:-\d{{1,3}}){{4}})\b"
-    rf"|{_WORD_START}((?:[A-Za-z0-9-]{{1,63}}\.){{1,8}}(?!py:)[a-z]{{3,20}}(?<!\.cpp)(?<!\.hpp)(?<!\.cuh)(?<!\.pyx)):\d{{5}}\b"
-    rf"|{_WORD_START}((?:[A-Za-z0-9-]{{1,63}}\.){{2,8}}(?:internal|lan|corp|com|net|org|edu|gov)|[\w.-]{{1,200}}\.cluster\.local)(?![\w(.])"
+_LABEL = r"[A-Za-z0-9-]{1,63}"
+_HOST_PATTERNS = (
+    rf"://(?:[^/\s@]{{1,200}}@)?({_NAME})",
+    rf"{_WORD_START}({_NAME}):\d+:\d+ \[\d+\]",  # NCCL's prefix
+    rf"(?i:\bhost(?:name)?[ \t]+:[ \t]*|\bhostname: )({_NAME})",  # torchrun's summary
+    rf"(?i:\bhost(?:name)?|master.addr|rdzv.endpoint)=['\"]?({_NAME})",
+    rf"--(?:host|master.addr|rdzv.endpoint|local.addr|dist.init.addr) ({_NAME})",
+    rf"(?:connect to |addr=|remote=|peer )[\[(]({_NAME})(?:\]:|, )\d",  # c10d's sockets, and gloo's
+    rf"(?:connect to |remote peer |connection to )({_NAME})[:<]\d",
+    rf"srun: error: ({_NAME}): task",
+    rf"\*\*\* (?:JOB|STEP) \S+ ON ({_NAME})",
+    rf":\d\d ({_NAME}) kernel:",
+    rf"{_WORD_START}(ip(?:-\d{{1,3}}){{4}})\b",
+    rf"{_WORD_START}((?:{_LABEL}\.){{2,8}}(?:internal|lan|corp|com|org|edu|gov|cluster\.local))(?![\w(]|\.\w)",
 )
+_HOSTS_IN_TEXT = re.compile("|".join(_HOST_PATTERNS))
 _USERS_IN_TEXT = re.compile(
     rf"(?:/(?:homes?\d*|[Uu]sers)/|\\Users\\|/torchinductor_|/pytest-of-|\b(?:USER|LOGNAME|SLURM_JOB_USER)=)({_NAME})"
 )

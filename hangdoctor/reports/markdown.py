@@ -19,7 +19,7 @@ from hangdoctor.reports.outline import outlines
 from hangdoctor.reports.stacks import merge_stacks
 from hangdoctor.reports.terminal import render_report
 from hangdoctor.reports.text import printable
-from hangdoctor.reports.wording import SIGNATURE, gap_lines, read_lines, skipped_lines
+from hangdoctor.reports.wording import SIGNATURE, missing_lines, read_lines
 
 _MAX_BYTES = 60_000  # GitHub takes 65,536 characters, and the user has something to say too
 _SECTION_BYTES = 9_000
@@ -97,7 +97,7 @@ def _sections(diagnosis: Diagnosis, snapshot: Snapshot, overview: Overview) -> I
     yield f"## Diagnosis by hangdoctor: {diagnosis.state}{kinds}\n\n{{}}", verdict
     yield "### Environment\n\n{}", _aligned(environment(snapshot))
     yield folded("Environment variables"), _aligned(variables(snapshot))
-    yield folded("Missing evidence"), [*gap_lines(snapshot), *skipped_lines(snapshot)]
+    yield folded("Missing evidence"), missing_lines(snapshot)
     yield folded("Who waits for whom"), _waits(overview.waits)
     yield folded("Operations"), _operations(overview.lineup)
     yield folded("Source lines"), _source(snapshot, diagnosis)

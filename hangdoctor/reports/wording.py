@@ -8,6 +8,7 @@ from hangdoctor.model.snapshot import Process, Snapshot
 
 SIGNATURE = "Written by hangdoctor report"
 """Near the start of each file, so that an earlier report can be told from evidence."""
+_LARGEST_WORLD = 1 << 20
 CALM = {
     "healthy": "no rank holds another up",
     "idle": "the job is waiting for work",
@@ -40,8 +41,18 @@ def gap_lines(snapshot: Snapshot) -> Iterator[str]:
         yield f"{what}{f' of {name_ranks(affected)}' if affected else ''}: {why}"
 
 
-def skipped_lines(snapshot: Snapshot) -> list[str]:
-    return [f"{file.name} was skipped: {file.skipped}" for file in snapshot.inputs if file.skipped]
+def missing_lines(snapshot: Snapshot) -> Iterator[str]:
+    """What the snapshot plainly lacks, then what its collectors and readers reported."""
+    ranks = snapshot.ranks
+    world_size = min(_LARGEST_WORLD, max((process.world_size or 0 for process in ranks), default=0))
+    if unseen := set(range(world_size)).difference(process.rank for process in ranks):
+        yield f"No process is on record for {name_ranks(unseen)}."
+    if unread := [process for process in ranks if process.history_unread]:
+        yield f"No operations are on record for {name_processes(unread)}."
+    if stackless := [process for process in snapshot.watched if not process.stacks and not process.ending]:
+        yield f"No Python stack is on record for {name_processes(stackless)}."
+    yield from gap_lines(snapshot)
+    yield from (f"{file.name} was skipped: {file.skipped}" for file in snapshot.inputs if file.skipped)
 
 
 def read_lines(snapshot: Snapshot) -> list[str]:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from hangdoctor.model.overview import Arrow, Party, Relation, WaitPicture
 
-_WIDTH, _MARGIN, _BOX_HEIGHT, _WIDEST_BOX = 1040, 3, 106, 340
-_ACROSS, _BETWEEN = 96, 22
+_WIDTH, _MARGIN, _BOX_HEIGHT, _WIDEST_BOX = 1040, 3, 104, 476
+_ACROSS, _BETWEEN = 82, 18
 _SPREAD = 22  # between the two arrows of a pair that wait for each other
-_DETOUR = 44
+_DETOUR, _GUTTER = 44, 18
 
 
 class Box(NamedTuple):
@@ -55,10 +55,10 @@ def _line(arrow: Arrow, boxes: list[Box], picture: WaitPicture, floor: int) -> L
         x, far = source.x + source.width, source.x + source.width + _DETOUR
         y1, y2 = source.y + source.height - 14, target.y + target.height - (44 if source is target else 30)
         return Line(f"M{x} {y1}C{far} {y1} {far} {y2} {x + 2} {y2}", arrow.relation, title, None)
-    if abs(source.x - target.x) > source.width + _ACROSS:  # under the columns between
-        x1, x2, foot = source.x + source.width // 2, target.x + target.width // 2, target.y + target.height + 2
-        return Line(f"M{x1} {source.y + source.height}V{floor}H{x2}V{foot}", arrow.relation, title, None)
     x1, x2 = (source.x, target.x + target.width + 2) if source.x > target.x else (source.x + source.width, target.x - 2)
+    if abs(x1 - x2) > _ACROSS:  # down the gutters and under the columns between, so as to cross no box
+        step, y1, y2 = _GUTTER if x1 < x2 else -_GUTTER, source.y + source.height - 14, target.y + target.height - 14
+        return Line(f"M{x1} {y1}h{step}V{floor}H{x2 - step}V{y2}H{x2}", arrow.relation, title, None)
     middle = (x1 + x2) / 2
     label_at = (middle, y1 - 8) if y1 == y2 and len(picture.arrows) <= 3 else None
     return Line(f"M{x1} {y1}C{middle} {y1} {middle} {y2} {x2} {y2}", arrow.relation, title, label_at)

@@ -24,7 +24,8 @@ Samples = list[float | None]
 
 class Curve(NamedTuple):
     who: str
-    is_culprit: bool
+    shade: str
+    """Its class in the style sheet."""
     points: str
     band: str
     """From the least to the most of the processes that it merges."""
@@ -52,9 +53,12 @@ def _mean(read: Callable[[Counters], tuple[float, int]]) -> Reader:
     """`read` gives a sum and a count, both since the start."""
 
     def readings(history: Sequence[Counters]) -> Readings:
-        totals = [(now.at_ns, *read(now)) for now in history if read(now)[1]]
+        totals = [(now.at_ns, *read(now)) for now in history if all(read(now))]
         steps = pairwise(totals)
-        return [(at, (total - had) / (count - were)) for (_, had, were), (at, total, count) in steps if count > were]
+        means = [(at, (total - had) / (count - were)) for (_, had, were), (at, total, count) in steps if count > were]
+        # Unlike a total, a mean does not hold through a stall.
+        longest_gap_ns = max((later - earlier for (earlier, _), (later, _) in pairwise(means)), default=0)
+        return [*means, (means[-1][0] + 2 * longest_gap_ns, math.nan)] if longest_gap_ns else means
 
     return readings
 
@@ -94,7 +98,7 @@ def _sample(readings: Readings, now_ns: int, span_ns: int) -> Samples:
 
 def _round_up(value: float) -> float:
     unit = 10.0 ** math.floor(math.log10(value))
-    return next(unit * step for step in (1, 2, 4, 6, 8, 10, 20) if unit * step >= value)
+    return next(unit * step for step in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10, 12) if unit * step >= value)
 
 
 def _short(value: float) -> str:
@@ -102,7 +106,11 @@ def _short(value: float) -> str:
     return f"{value / scale:.3g}{suffix}"
 
 
-def _curve(source: _Source, sampled: list[Samples], top: float) -> Curve:
+def _ago(seconds: float) -> str:
+    return f"{seconds:.3g} s ago" if seconds < 1000 else f"{seconds / 60:,.0f} min ago"
+
+
+def _curve(source: _Source, order: int, sampled: list[Samples], top: float) -> Curve:
     columns = ([value for value in column if value is not None] for column in zip(*sampled, strict=True))
     known = [(LEFT + (RIGHT - LEFT) * index / _SAMPLES, values) for index, values in enumerate(columns) if values]
 
@@ -111,7 +119,7 @@ def _curve(source: _Source, sampled: list[Samples], top: float) -> Curve:
 
     most, least = points(max), points(min)
     band = " ".join([*most, *reversed(least)]) if most != least else ""
-    return Curve(source.who, source.is_culprit, " ".join(points(median)), band)
+    return Curve(source.who, "blamed" if source.is_culprit else f"series{order}", " ".join(points(median)), band)
 
 
 def _plot(title: str, read: Reader, sources: list[_Source], span_ns: int) -> Plot | None:
@@ -124,9 +132,11 @@ def _plot(title: str, read: Reader, sources: list[_Source], span_ns: int) -> Plo
     if not drawn:
         return None
     top, span_s = _round_up(highest), span_ns / 1e9
-    x_ticks = [(LEFT, f"-{_short(span_s)} s"), ((LEFT + RIGHT) / 2, f"-{_short(span_s / 2)} s"), (float(RIGHT), "0")]
+    x_ticks = [(LEFT, _ago(span_s)), ((LEFT + RIGHT) / 2, _ago(span_s / 2)), (float(RIGHT), "end")]
     y_ticks = [(BOTTOM - (BOTTOM - TOP) * share, _short(top * share)) for share in (0, 0.5, 1)]
-    return Plot(title, [_curve(source, sampled, top) for source, sampled in drawn[:_MAX_CURVES]], x_ticks, y_ticks)
+    blamed = sum(source.is_culprit for source, _ in drawn)
+    curves = [_curve(source, at - blamed, sampled, top) for at, (source, sampled) in enumerate(drawn[:_MAX_CURVES])]
+    return Plot(title, curves, x_ticks, y_ticks)
 
 
 def plots(snapshot: Snapshot, diagnosis: Diagnosis) -> list[Plot]:
@@ -134,4 +144,5 @@ def plots(snapshot: Snapshot, diagnosis: Diagnosis) -> list[Plot]:
     reaches = (now_ns - history[0].at_ns for source in sources for now_ns, history in source.histories if history)
     if (span_ns := max(reaches, default=0)) <= 0:
         return []
+    span_ns = int(_round_up(span_ns))
     return [plot for title, read in _MEASURES.items() if (plot := _plot(title, read, sources, span_ns))]

@@ -101,7 +101,7 @@ def render_html(diagnosis: Diagnosis, snapshot: Snapshot, overview: Overview) ->
         gpu_measures=gpus.MEASURES,
         links=list(link_lines(snapshot)),
         outlines=outlines(snapshot),
-        missing=[*wording.gap_lines(snapshot), *wording.skipped_lines(snapshot)],
+        missing=list(wording.missing_lines(snapshot)),
         environment=environment(snapshot),
         variables=variables(snapshot),
     )
