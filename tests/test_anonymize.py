@@ -4,7 +4,7 @@ import zipfile
 
 import msgspec
 import pytest
-from support.report_cases import CASES, hung, invoke, save
+from support.report_cases import CASES, SMALL_CASES, hung, invoke, save
 
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.anonymize import anonymize
@@ -61,7 +61,7 @@ def test_a_name_has_one_alias_everywhere_and_the_copy_keeps_its_own_output(tmp_p
     assert copy.source_text(next(iter(copy.processes[0].sites.values()))[0]).startswith("connect(")
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - {"4096 ranks"}))
+@pytest.mark.parametrize("case", SMALL_CASES)
 def test_the_copy_gives_the_same_diagnosis(tmp_path, case):
     bundle = save(tmp_path / "job.zip", CASES[case]())
     assert invoke("report", bundle, "-o", tmp_path / "copy.zip", "--anonymize").exit_code == 0

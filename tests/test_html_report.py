@@ -1,5 +1,6 @@
 """The HTML report, as headless Chromium shows it."""
 
+import functools
 import shutil
 
 import pytest
@@ -12,12 +13,18 @@ WORST_CONTRAST = """() => {
   const light = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(v => v / 255)
     .map(v => v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4)
     .reduce((sum, v, at) => sum + v * [0.2126, 0.7152, 0.0722][at], 0.05);
-  const behind = e => (c => c === "rgba(0, 0, 0, 0)" ? behind(e.parentElement) : c)(getComputedStyle(e).backgroundColor);
+  const own = e => getComputedStyle(e).backgroundColor;
+  const behind = e => own(e) === "rgba(0, 0, 0, 0)" ? behind(e.parentElement) : own(e);
   return Math.min(...[...document.querySelectorAll("main *")]
     .filter(e => [...e.childNodes].some(node => node.nodeType === Node.TEXT_NODE && node.data.trim()))
     .map(e => light(getComputedStyle(e)[e.tagName === "text" ? "fill" : "color"]) / light(behind(e)))
     .map(ratio => Math.max(ratio, 1 / ratio)));
 }"""
+
+
+@functools.cache
+def diagnosis_of(case):
+    return diagnose(CASES[case]())
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +55,7 @@ def texts(page, selector):
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_small_and_readable_and_starts_with_the_verdict(show, tmp_path, case):
-    page = show(snapshot := CASES[case]())
-    diagnosis = diagnose(snapshot)
+    page, diagnosis = show(CASES[case]()), diagnosis_of(case)
     assert texts(page, ".state")[0].startswith(diagnosis.state.upper())
     assert page.locator("h1").bounding_box()["y"] < 200
     assert bool(texts(page, ".badge")) == any(finding.culprits for finding in diagnosis.findings)
@@ -67,8 +73,7 @@ def test_it_is_small_and_readable_and_starts_with_the_verdict(show, tmp_path, ca
 
 @pytest.mark.parametrize("case", ["two ranks", "4096 ranks"])
 def test_the_culprit_and_nobody_else_stands_out_in_each_picture(show, case):
-    page = show(snapshot := CASES[case]())
-    (finding,) = diagnose(snapshot).findings
+    page, (finding,) = show(CASES[case]()), diagnosis_of(case).findings
     assert texts(page, "h1") == [finding.headline]
     for section in ("waits", "operations", "source", "stacks", "gpus"):
         assert texts(page, f"#{section} .culprit .who") == [f"rank {finding.culprits[0]}"], section

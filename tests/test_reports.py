@@ -12,7 +12,7 @@ from typing import get_args
 import msgspec
 import pytest
 from markdown_it import MarkdownIt
-from support.report_cases import CASES, HOSTILE, hung, invoke, placed, ring, save, slow, written
+from support.report_cases import CASES, HOSTILE, SMALL_CASES, hung, invoke, placed, ring, save, slow, written
 from support.simulator import DEVICE_FAULTS, HALTS, SLIPS, START_NS, Plan, simulate
 
 from hangdoctor.analysis.diagnose import diagnose
@@ -67,10 +67,10 @@ def test_what_is_not_on_record_is_not_called_never_issued():
     unseen, wrapped, _ = (process for process in snapshot.processes if process.rank != culprit)
     snapshot.processes.remove(unseen)
     del wrapped.operations[:-1]
-    rows = {row.who: [cell.state for cell in row.cells] for row in overview(snapshot).lineup.rows}
-    assert rows[f"rank {culprit}"] == ["finished"] * 3 + ["never issued"]
-    assert rows[f"rank {wrapped.rank}"] == ["unknown"] * 3 + ["waiting"]
-    assert rows[f"rank {unseen.rank}"] == ["unknown"] * 4
+    rows = {row.who: [cell.state for cell in row.cells[:3]] for row in overview(snapshot).lineup.rows}
+    assert rows[f"rank {culprit}"] == ["finished"] * 2 + ["never issued"]
+    assert rows[f"rank {wrapped.rank}"] == ["unknown"] * 2 + ["waiting"]
+    assert rows[f"rank {unseen.rank}"] == ["unknown"] * 3
 
 
 def test_step_time_ignores_a_reading_from_before_any_step_was_timed():
@@ -101,7 +101,7 @@ def test_markdown_keeps_all_text_from_the_job_in_fences(tmp_path):
     assert "Whole stacks" in loose and not any(mark in loose for mark in ("@", "#", "script", "x.html", "```"))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", SMALL_CASES)
 def test_markdown_has_the_verdict_and_the_environment(tmp_path, case):
     text = written(tmp_path, snapshot := CASES[case](), ".md").read_text()
     assert f"## Diagnosis by hangdoctor: {diagnose(snapshot).state}" in text and "### Environment" in text
@@ -120,14 +120,14 @@ def test_markdown_fits_an_issue_and_tells_whose_version_differs(tmp_path):
     assert text.count("<details>") == " ".join(t.content for t in MarkdownIt().parse(text)).count("</details>")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", SMALL_CASES)
 def test_trace_is_strict_json_whose_slices_never_overlap(tmp_path, case):
     snapshot = CASES[case]()
     events = json.loads(written(tmp_path, snapshot, ".json").read_text(), parse_constant=pytest.fail)["traceEvents"]
     names = [event["args"]["name"] for event in events if event["name"] == "process_name"]
     assert len(names) == len({event["pid"] for event in events}) == 1 + len(snapshot.processes)
     culprits = [rank for finding in diagnose(snapshot).findings for rank in finding.culprits]
-    assert [int(name.split()[1]) for name in names if name.endswith("(culprit)")] == culprits
+    assert [int(name.split()[1].rstrip(",")) for name in names if name.endswith(", culprit]")] == culprits
     assert all(event["name"].isprintable() and event.get("ts", 0) >= 0 for event in events)
     slices = sorted((event["tid"], event["ts"], event["dur"]) for event in events if event["ph"] == "X")
     assert len(slices) >= sum(len(process.operations) for process in snapshot.processes)

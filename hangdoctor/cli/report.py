@@ -1,7 +1,7 @@
 """`hangdoctor report`."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -53,8 +53,12 @@ def _job_output(paths: Sequence[Path], snapshot: Snapshot) -> str:
     return "\n".join(filter(None, outputs))
 
 
-def _gist(diagnosis: Diagnosis) -> object:
-    return diagnosis.state, [(f.kind, f.confidence, f.culprits, f.culprit_pids, f.waiting) for f in diagnosis.findings]
+def _gist(diagnosis: Diagnosis) -> Iterator[object]:
+    yield diagnosis.state
+    for finding in diagnosis.findings:
+        yield finding.kind, finding.confidence, finding.culprits, finding.culprit_pids, finding.waiting
+        yield [(operation.name, operation.seq, operation.ranks) for operation in finding.operations]
+        yield [(place.rank, place.line) for place in finding.locations]
 
 
 def _anonymized(diagnosis: Diagnosis, snapshot: Snapshot, output: str) -> tuple[Diagnosis, Snapshot, str]:
@@ -63,7 +67,7 @@ def _anonymized(diagnosis: Diagnosis, snapshot: Snapshot, output: str) -> tuple[
 
     snapshot, output = anonymize(snapshot, output)
     afresh = diagnose(snapshot)
-    if _gist(afresh) != _gist(diagnosis):
+    if list(_gist(afresh)) != list(_gist(diagnosis)):
         raise Failure(
             "a host or a user is named like something that the verdict rests on, so anonymizing would change it; "
             "write a .md report without --anonymize, and edit that"

@@ -93,7 +93,7 @@ def _rows(diagnosis: Diagnosis, snapshot: Snapshot) -> Iterator[_Row]:
         yield _Row(f"the metrics of {served.engine}", [], served.history)
     room = max(16, _MAX_SLICES // max(1, len(processes)))
     for process in processes:
-        name = process.name + (f" on {process.host}" if process.host else "") + " (culprit)" * (process in blame)
+        name = process.name + (f" on {process.host}" if process.host else "") + ", culprit" * (process in blame)
         timed = [piece for piece in _slices(process, room) if piece.start_ns > 0]
         yield _Row(name, timed, process.history[-max(2, room // 4) :])
 
@@ -135,7 +135,8 @@ def render_trace(diagnosis: Diagnosis, snapshot: Snapshot) -> str:
     origin_ns = min([*starts, *(counters.at_ns for row in rows for counters in row.history)])
     events: list[Event] = []
     for pid, row in enumerate(rows, 1):  # real pids repeat from host to host, and a dump has none
-        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": printable(row.name)}})
+        title = f"[{printable(row.name)}]"  # Perfetto appends the pid, which would read as part of the rank
+        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}})
         events.append({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}})
         events += [*_slice_events(row.slices, pid, origin_ns), *_counter_events(row.history, pid, origin_ns)]
     about = {"about": SIGNATURE, "origin_ns": str(origin_ns)}

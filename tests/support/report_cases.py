@@ -4,10 +4,10 @@ import functools
 
 from click.testing import CliRunner
 
-from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.writer import replace_bundle
 from hangdoctor.cli.main import main
 from hangdoctor.model.code import Frame, RaisedError, SourceLine, Stack
+from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.hardware import Gpu, Hardware, Xid
 from hangdoctor.model.operations import Group, Link, Operation
 from hangdoctor.model.snapshot import Gap, Input, Note, Phase, Process, Snapshot
@@ -21,7 +21,7 @@ HOSTILE = (
 
 
 def save(path, snapshot, output=""):
-    replace_bundle(path, snapshot, diagnose(snapshot), "", output)
+    replace_bundle(path, snapshot, Diagnosis(state="unknown"), "", output)  # readers diagnose afresh
     return path
 
 
@@ -135,3 +135,4 @@ CASES = {
     "no processes": bare,
     "hostile": hostile,
 }
+SMALL_CASES = [case for case in CASES if case != "4096 ranks"]
