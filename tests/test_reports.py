@@ -67,9 +67,9 @@ def test_what_is_not_on_record_is_not_called_never_issued():
     unseen, wrapped, _ = (process for process in snapshot.processes if process.rank != culprit)
     snapshot.processes.remove(unseen)
     del wrapped.operations[:-1]
-    rows = {row.who: [cell.state for cell in row.cells[:3]] for row in overview(snapshot).lineup.rows}
+    rows = {row.who: [cell.state for cell in row.cells[:3]] for row in overview(snapshot).lineups[0].rows}
     assert rows[f"rank {culprit}"] == ["finished"] * 2 + ["never issued"]
-    assert rows[f"rank {wrapped.rank}"] == ["unknown"] * 2 + ["waiting"]
+    assert rows[f"rank {wrapped.rank}"] == ["reached"] * 2 + ["waiting"]
     assert rows[f"rank {unseen.rank}"] == ["unknown"] * 3
 
 
@@ -132,6 +132,13 @@ def test_trace_is_strict_json_whose_slices_never_overlap(tmp_path, case):
     slices = sorted((event["tid"], event["ts"], event["dur"]) for event in events if event["ph"] == "X")
     assert len(slices) >= sum(len(process.operations) for process in snapshot.processes)
     assert all(one[0] != other[0] or one[1] + one[2] <= other[1] for one, other in pairwise(slices))
+
+
+def test_a_dump_has_no_time_of_its_own_to_draw(tmp_path):
+    snapshot = CASES["dumps"]()
+    events = json.loads(written(tmp_path, snapshot, ".json").read_text())["traceEvents"]
+    assert max(event["dur"] for event in events if "[issued]" in event["name"]) < 5e6
+    assert not plots(snapshot, diagnose(snapshot))
 
 
 def test_a_blocked_operation_lasts_until_the_snapshot(tmp_path):

@@ -1,6 +1,6 @@
 """Lines the ranks' operations up: by position around the first divergence, or else each rank's latest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.job import Job, Rank, SharedGroup
@@ -11,7 +11,7 @@ from hangdoctor.model.overview import Cell, CellState, Lineup, LineupRow
 from hangdoctor.model.ranges import name_ranks
 
 _BEFORE, _AFTER, _LATEST = 3, 2, 5
-_MAX_ROWS = 10
+_MAX_ROWS, _MAX_GROUPS = 10, 3
 _STATES: dict[OperationState, CellState] = {
     "blocked": "waiting",
     "issued": "issued",
@@ -32,7 +32,7 @@ def _cell_at(job: Job, group: SharedGroup, number: int, seq: int) -> Cell:
     if view is None or job.ranks[number].process.history_unread:
         return Cell("unknown")
     if (operation := group.collectives[number].get(seq)) is None:
-        return Cell("never issued" if view.issued < seq else "unknown")
+        return Cell("never issued" if view.issued < seq else "reached")
     rank = job.ranks[number]
     arguments = words.with_arguments(rank, operation).removeprefix(words.numbered(rank, operation))
     return _cell(rank, operation, words.true_name(rank, operation), arguments.removeprefix(", "))
@@ -69,7 +69,7 @@ def _around(job: Job, group: SharedGroup, seq: int, blame: Blame) -> Lineup:
     positions = sorted({*before, seq, *after, rest_at})
     members = group.members or sorted(group.views)
     cells = {number: tuple(_cell_at(job, group, number, at) for at in positions) for number in members}
-    title = f'Collectives on group "{group.title}", by position'
+    title = f"Collectives{words.on_group(group)}, by position"
     lineup = _merged(title, [f"#{at}" for at in positions], cells, blame)
     lineup.focus = positions.index(seq)
     return lineup
@@ -86,14 +86,25 @@ def _latest_cells(rank: Rank, width: int) -> tuple[Cell, ...]:
     return (*[Cell("unknown")] * (width - len(cells)), *cells)
 
 
-def line_up(job: Job, diagnosis: Diagnosis) -> Lineup | None:
+def _divergences(job: Job, diagnosis: Diagnosis) -> Iterator[tuple[SharedGroup, int]]:
+    """Each finding's first, and one more for culprits that are not in its group."""
+    for finding in diagnosis.findings:
+        unshown = set(finding.culprits)
+        for index, operation in enumerate(finding.operations):
+            if index and unshown.isdisjoint(operation.ranks):
+                continue
+            if operation.seq and operation.name not in POINT_TO_POINT and (group := _group_of(job, operation)):
+                unshown -= set(group.members)
+                yield group, operation.seq
+
+
+def line_up(job: Job, diagnosis: Diagnosis) -> list[Lineup]:
     blame = Blame(diagnosis.findings)
-    first = next((operation for finding in diagnosis.findings[:1] for operation in finding.operations), None)
-    if first and first.seq and first.name not in POINT_TO_POINT and (group := _group_of(job, first)):
-        return _around(job, group, first.seq, blame)
+    if divergences := list(dict.fromkeys(_divergences(job, diagnosis)))[:_MAX_GROUPS]:
+        return [_around(job, group, seq, blame) for group, seq in divergences]
     width = min(_LATEST, max((len(rank.process.operations) for rank in job.ranks.values()), default=0))
     if not width:
-        return None
+        return []
     columns = [*(f"{back} before" for back in range(width - 1, 0, -1)), "latest"]
     cells = {number: _latest_cells(rank, width) for number, rank in job.ranks.items()}
-    return _merged("Each rank's latest operations; a column is not one collective", columns, cells, blame)
+    return [_merged("Each rank's latest operations; a column is not one collective", columns, cells, blame)]

@@ -7,7 +7,8 @@ from msgspec import Struct
 Part = Literal["culprit", "waiting", "other", "unseen"]
 """Only a finding makes a culprit. A rank that others wait for is `other` until one does."""
 Relation = Literal["waits for", "may wait for", "meets"]
-CellState = Literal["finished", "waiting", "issued", "failed", "never issued", "unknown"]
+CellState = Literal["finished", "waiting", "issued", "failed", "never issued", "reached", "unknown"]
+"""`reached`: the rank's count has got that far, and the operation itself is not on record."""
 
 
 class Party(Struct):
@@ -62,4 +63,4 @@ class Lineup(Struct):
 
 class Overview(Struct):
     waits: WaitPicture
-    lineup: Lineup | None = None
+    lineups: list[Lineup] = []

@@ -19,7 +19,7 @@ from hangdoctor.reports.outline import outlines
 from hangdoctor.reports.stacks import merge_stacks
 from hangdoctor.reports.terminal import render_report
 from hangdoctor.reports.text import printable
-from hangdoctor.reports.wording import SIGNATURE, missing_lines, read_lines
+from hangdoctor.reports.wording import NO_RECORD, SIGNATURE, missing_lines, read_lines
 
 _MAX_BYTES = 60_000  # GitHub takes 65,536 characters, and the user has something to say too
 _SECTION_BYTES = 9_000
@@ -54,6 +54,8 @@ def _aligned(facts: list[Fact]) -> Iterator[str]:
 
 
 def _waits(picture: WaitPicture) -> Iterator[str]:
+    if picture.arrows:
+        yield "Some on the left wait for some on the right. Implied arrows are left out."
     for arrow in picture.arrows:
         source, target = picture.parties[arrow.source], picture.parties[arrow.target]
         yield f"{source.who}  --{arrow.relation}-->  {target.who}"
@@ -61,12 +63,12 @@ def _waits(picture: WaitPicture) -> Iterator[str]:
 
 def _cell(cell: Cell) -> str:
     if not cell.name:
-        return "not on record" if cell.state == "unknown" else cell.state
+        return NO_RECORD[cell.state]
     return ", ".join(filter(None, [cell.name, cell.arguments, cell.where])) + f" [{cell.state}]"
 
 
-def _operations(lineup: Lineup | None) -> Iterator[str]:
-    if lineup:
+def _operations(lineups: list[Lineup]) -> Iterator[str]:
+    for lineup in lineups:
         yield lineup.title
         for row in lineup.rows:
             yield row.who + (" (culprit)" if row.is_culprit else "")
@@ -99,7 +101,7 @@ def _sections(diagnosis: Diagnosis, snapshot: Snapshot, overview: Overview) -> I
     yield folded("Environment variables"), _aligned(variables(snapshot))
     yield folded("Missing evidence"), missing_lines(snapshot)
     yield folded("Who waits for whom"), _waits(overview.waits)
-    yield folded("Operations"), _operations(overview.lineup)
+    yield folded("Operations"), _operations(overview.lineups)
     yield folded("Source lines"), _source(snapshot, diagnosis)
     yield from ((folded(title), lines) for title, lines in outlines(snapshot).items())
     yield folded("Whole stacks, innermost first"), _stacks(snapshot, diagnosis)

@@ -15,6 +15,7 @@ from hangdoctor.reports.wording import CALM, SIGNATURE, lead
 
 _MAX_SLICES = 300_000
 _CLOCKS = "Each host's times are on its own clock."
+_OPEN_IN_A_DUMP_NS = 1_000_000_000
 _OPEN = ("blocked", "issued")
 Event = dict[str, object]
 
@@ -37,10 +38,12 @@ class _Row(NamedTuple):
 
 
 def _last_ns(process: Process) -> int:
+    if not process.pid:  # a dump does not say when it was taken
+        return max((op.last_event_ns for op in process.operations), default=0) + _OPEN_IN_A_DUMP_NS
     return min(process.observed_ns, process.ending.at_ns) if process.ending else process.observed_ns
 
 
-def _call(process: Process, call: Operation | SetupCall, titles: dict[int, str]) -> _Slice:
+def _call(process: Process, call: Operation | SetupCall, titles: dict[int, str], last_ns: int) -> _Slice:
     frame = user_frame(process.sites.get(call.site, ()))
     facts: dict[str, object] = {"state": call.state, "site": frame and f"{frame.file}:{frame.line} in {frame.function}"}
     track, name, end_ns = "set-up", call.name, call.finished_ns
@@ -51,19 +54,20 @@ def _call(process: Process, call: Operation | SetupCall, titles: dict[int, str])
         facts |= {"seq": call.seq, "peer": call.peer, "inputs": tensors or None, "reduce_op": call.reduce_op}
     if call.state != "finished":
         name += f" [{call.state}]"
-    end_ns = _last_ns(process) if call.state in _OPEN else end_ns
+    end_ns = last_ns if call.state in _OPEN else end_ns
     return _Slice(track, name, call.entered_ns, max(call.entered_ns, end_ns), facts)
 
 
 def _slices(process: Process, room: int) -> Iterator[_Slice]:
     titles, calls = {group.id: group.title for group in process.groups}, process.calls
+    last_ns = _last_ns(process)
     older, latest = calls[:-room], calls[-room:]
     kept = [call for call in older if call.state in _OPEN][:room] + latest
     if len(kept) < len(calls):
         yield _Slice("events", f"{len(calls) - len(kept):,} earlier calls left out", latest[0].entered_ns, None, {})
-    yield from (_call(process, call, titles) for call in kept)
+    yield from (_call(process, call, titles, last_ns) for call in kept)
     for phase in process.phases:
-        yield _Slice("phases", phase.name, phase.since_ns, max(phase.since_ns, _last_ns(process)), {})
+        yield _Slice("phases", phase.name, phase.since_ns, max(phase.since_ns, last_ns), {})
     for note in process.notes[-room:]:
         yield _Slice("events", "note", note.at_ns, None, {name: str(fact) for name, fact in note.facts.items()})
     for error in (*process.exceptions, *process.handled):
@@ -87,7 +91,9 @@ def _verdicts(diagnosis: Diagnosis, at_ns: int) -> Iterator[_Slice]:
 def _rows(diagnosis: Diagnosis, snapshot: Snapshot) -> Iterator[_Row]:
     blame, served = Blame(diagnosis.findings), snapshot.served
     processes = sorted(snapshot.watched, key=lambda process: (process not in blame, process.rank or 0))
-    now_ns = max([1, served.observed_ns if served else 0, *(process.observed_ns for process in processes)])
+    now_ns = max(
+        [1, served.observed_ns if served else 0, *(p.observed_ns if p.pid else _last_ns(p) for p in processes)]
+    )
     yield _Row("hangdoctor", list(_verdicts(diagnosis, now_ns)), [])
     if served:
         yield _Row(f"the metrics of {served.engine}", [], served.history)

@@ -8,6 +8,7 @@ from hangdoctor.model.snapshot import Process, Snapshot
 
 SIGNATURE = "Written by hangdoctor report"
 """Near the start of each file, so that an earlier report can be told from evidence."""
+NO_RECORD = {"never issued": "never issued", "reached": "reached; no record kept", "unknown": "not on record"}
 _LARGEST_WORLD = 1 << 20
 CALM = {
     "healthy": "no rank holds another up",

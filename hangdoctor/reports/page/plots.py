@@ -73,19 +73,13 @@ _MEASURES: dict[str, Reader] = {
 }
 
 
-def _history(process: Process) -> tuple[int, list[Counters]]:
-    """With no counters, as in a dump, the operations on record are counted."""
-    entered = sorted(op.entered_ns for op in process.operations if op.entered_ns) if not process.history else []
-    return process.observed_ns, process.history or [Counters(at, operations=n) for n, at in enumerate(entered, 1)]
-
-
 def _sources(snapshot: Snapshot, blame: Blame) -> Iterator[_Source]:
     alike: dict[tuple[bool, int | None], list[Process]] = {}
     for process in snapshot.watched:
         alike.setdefault((process not in blame, None if process.role == "rank" else process.pid), []).append(process)
     for (is_innocent, _), processes in sorted(alike.items(), key=lambda item: item[0][0]):
-        if recorded := [process for process in processes if process.history or process.operations]:
-            yield _Source(name_processes(recorded), not is_innocent, list(map(_history, recorded)))
+        if recorded := [process for process in processes if process.history]:
+            yield _Source(name_processes(recorded), not is_innocent, [(p.observed_ns, p.history) for p in recorded])
     if served := snapshot.served:
         yield _Source(f"the metrics of {served.engine}", False, [(served.observed_ns, served.history)])
 

@@ -90,7 +90,7 @@ def render_html(diagnosis: Diagnosis, snapshot: Snapshot, overview: Overview) ->
         diagnosis=diagnosis,
         snapshot=snapshot,
         diagram=lay_out(overview.waits),
-        lineup=overview.lineup,
+        lineups=overview.lineups,
         excerpts=excerpts(snapshot, diagnosis),
         stacks=_stacks(snapshot, blame),
         whole_stacks=merge_stacks(snapshot, blame, full=True),
