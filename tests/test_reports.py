@@ -24,6 +24,7 @@ from hangdoctor.model.snapshot import Gap, Snapshot
 from hangdoctor.reports.markdown import render_markdown
 from hangdoctor.reports.page.plots import plots
 from hangdoctor.reports.page.render import render_html
+from hangdoctor.reports.stacks import merge_stacks
 
 CHECKOUT = Path(__file__).parent.parent
 
@@ -79,6 +80,21 @@ def test_step_time_ignores_a_reading_from_before_any_step_was_timed():
     snapshot.processes[0].history[1].steps = 2
     (plot,) = (plot for plot in plots(snapshot, diagnose(snapshot)) if "between steps" in plot.title)
     assert float(plot.y_ticks[-1][1]) < 1
+
+
+def test_a_possible_culprit_is_only_called_a_suspect():
+    diagnosis = diagnose(snapshot := hung())
+    diagnosis.findings[0].confidence = "possible"
+    found = overview_of(snapshot, diagnosis)
+    page, markdown = render_html(diagnosis, snapshot, found), render_markdown(diagnosis, snapshot, found)
+    assert ">suspect<" in page and ">culprit<" not in page and "(suspect)" in markdown and "(culprit)" not in markdown
+
+
+def test_processes_with_no_rank_share_a_stack_too():
+    snapshot = hung(4, fault=None)
+    for process in snapshot.processes:
+        process.rank, process.stacks = None, snapshot.processes[0].stacks
+    assert [stack.size for stack in merge_stacks(snapshot, [], full=False)] == [4]
 
 
 def test_evidence_of_a_new_kind_is_shown():

@@ -125,7 +125,10 @@ def _party(graph: WaitGraph, numbers: list[int], stances: dict[int, _Stance], de
         doing = gist if len(gists) == 1 else f"{times:,} {gist}; {len(own) - times:,} otherwise"
     places = {stance.where for stance in own}
     where = own[0].where if len(places) == 1 else f"at {len(places)} places"
-    who = name_ranks(numbers) if own[0].part == "unseen" else words.name_members(graph.job, numbers)
+    if numbers[0] >= 0:
+        who = name_ranks(numbers)
+    else:  # some have no rank
+        who = words.name_members(graph.job, numbers) if len(numbers) < 3 else f"{len(numbers):,} processes"
     return Party(who, len(numbers), own[0].part, doing, where, depth)
 
 

@@ -9,8 +9,11 @@ from hangdoctor.model.snapshot import Process
 class Blame:
     def __init__(self, findings: Iterable[Finding]) -> None:
         listed = list(findings)
+        naming = [finding for finding in listed if finding.culprits or finding.culprit_pids]
+        is_sure = any(finding.confidence != "possible" for finding in naming)
+        self.word = "late" if {f.kind for f in naming} == {"straggler"} else "culprit" if is_sure else "suspect"
         self.ranks = {rank for finding in listed for rank in finding.culprits}
-        self.pids = {pid for finding in listed for pid in finding.culprit_pids}
+        self.pids = {pid for finding in listed for pid in finding.culprit_pids if pid}
 
     def __contains__(self, process: Process) -> bool:
         """By rank where there is one: pids repeat from host to host, and a dump has none."""

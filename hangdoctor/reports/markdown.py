@@ -67,11 +67,11 @@ def _cell(cell: Cell) -> str:
     return ", ".join(filter(None, [cell.name, cell.arguments, cell.where])) + f" [{cell.state}]"
 
 
-def _operations(lineups: list[Lineup]) -> Iterator[str]:
+def _operations(lineups: list[Lineup], blame: Blame) -> Iterator[str]:
     for lineup in lineups:
         yield lineup.title
         for row in lineup.rows:
-            yield row.who + (" (culprit)" if row.is_culprit else "")
+            yield row.who + f" ({blame.word})" * row.is_culprit
             for index, (column, cell) in enumerate(zip(lineup.columns, row.cells, strict=True)):
                 yield f"{'>' if index == lineup.focus else ' '} {column:9} {_cell(cell)}"
         if lineup.left_out:
@@ -84,9 +84,9 @@ def _source(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[str]:
         yield from (f"{'>' if at == excerpt.place.line else ' '} {at:5}  {text}" for at, text in excerpt.lines)
 
 
-def _stacks(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[str]:
-    for stack in merge_stacks(snapshot, Blame(diagnosis.findings), full=True):
-        yield stack.title + (" (culprit)" if stack.is_culprit else "")
+def _stacks(snapshot: Snapshot, blame: Blame) -> Iterator[str]:
+    for stack in merge_stacks(snapshot, blame, full=True):
+        yield stack.title + f" ({blame.word})" * stack.is_culprit
         yield from (f"  {frame}" for frame in stack.native)
         yield from (f"  {frame.file}:{frame.line} in {frame.function}" for frame in stack.frames)
 
@@ -94,6 +94,7 @@ def _stacks(snapshot: Snapshot, diagnosis: Diagnosis) -> Iterator[str]:
 def _sections(diagnosis: Diagnosis, snapshot: Snapshot, overview: Overview) -> Iterator[tuple[str, Iterable[str]]]:
     """Each as a template and its lines, the most needed first."""
     folded = "<details><summary>{}</summary>\n\n{{}}\n\n</details>".format
+    blame = Blame(diagnosis.findings)
     kinds = "".join(f" (`{finding.kind}`, {finding.confidence})" for finding in diagnosis.findings[:1])
     verdict = render_report(diagnosis, snapshot, None, io.StringIO()).splitlines()
     yield f"## Diagnosis by hangdoctor: {diagnosis.state}{kinds}\n\n{{}}", verdict
@@ -101,10 +102,10 @@ def _sections(diagnosis: Diagnosis, snapshot: Snapshot, overview: Overview) -> I
     yield folded("Environment variables"), _aligned(variables(snapshot))
     yield folded("Missing evidence"), missing_lines(snapshot)
     yield folded("Who waits for whom"), _waits(overview.waits)
-    yield folded("Operations"), _operations(overview.lineups)
+    yield folded("Operations"), _operations(overview.lineups, blame)
     yield folded("Source lines"), _source(snapshot, diagnosis)
     yield from ((folded(title), lines) for title, lines in outlines(snapshot).items())
-    yield folded("Whole stacks, innermost first"), _stacks(snapshot, diagnosis)
+    yield folded("Whole stacks, innermost first"), _stacks(snapshot, blame)
     yield folded("Files read"), read_lines(snapshot)
 
 

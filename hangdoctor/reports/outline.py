@@ -1,4 +1,4 @@
-"""Evidence that has no picture of its own, as an indented outline that needs no knowledge of its fields."""
+"""Evidence that has no picture of its own, as an outline that needs no knowledge of its fields."""
 
 from collections.abc import Iterator
 
@@ -16,25 +16,34 @@ _MAX_ITEMS = 12
 _MAX_LINES = 200
 
 
-def _is_plain(value: object) -> bool:
-    return not isinstance(value, dict | list | tuple)
-
-
-def _lines(label: str, value: object, indent: str) -> Iterator[str]:
-    children: list[tuple[str, object]]
+def _inline(value: object) -> str:
     if isinstance(value, dict):
-        children = [(str(name).replace("_", " "), child) for name, child in value.items()]
-    elif isinstance(value, list | tuple) and not all(map(_is_plain, value)):
-        children = [(str(index), child) for index, child in enumerate(value, 1)]
+        facts = [f"{_label(name)}: {_nested(child)}" for name, child in value.items() if not _is_bookkeeping(name)]
+        return "; ".join(at_most(facts, 2 * _MAX_ITEMS))
+    if isinstance(value, list | tuple):
+        return ", ".join(at_most([_nested(item) for item in value], _MAX_ITEMS))
+    return str(value)
+
+
+def _nested(value: object) -> str:
+    return f"({_inline(value)})" if isinstance(value, dict | list | tuple) else str(value)
+
+
+def _label(name: object) -> str:
+    return str(name).replace("_", " ")
+
+
+def _is_bookkeeping(name: object) -> bool:
+    return name == "position" or str(name).endswith("_ns")
+
+
+def _lines(name: object, value: object) -> Iterator[str]:
+    """A list of records gets a line for each."""
+    if isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):
+        yield f"{_label(name)}:"
+        yield from (f"  - {line}" for line in at_most([_inline(item) for item in value], _MAX_ITEMS))
     else:
-        items = value if isinstance(value, list | tuple) else [value]
-        yield f"{indent}{label}: {', '.join(at_most([str(item) for item in items], _MAX_ITEMS))}"
-        return
-    yield f"{indent}{label}:"
-    for name, child in children[:_MAX_ITEMS]:
-        yield from _lines(name, child, indent + "  ")
-    if len(children) > _MAX_ITEMS:
-        yield f"{indent}  and {len(children) - _MAX_ITEMS:,} more"
+        yield f"{_label(name)}: {_inline(value)}"
 
 
 def outlines(snapshot: Snapshot) -> dict[str, list[str]]:
@@ -43,6 +52,6 @@ def outlines(snapshot: Snapshot) -> dict[str, list[str]]:
     for name in snapshot.__struct_fields__:
         if name not in _SHOWN_ELSEWHERE and (value := msgspec.to_builtins(getattr(snapshot, name))):
             fields = value if isinstance(value, dict) else {name: value}
-            lines = [line for key, child in fields.items() for line in _lines(str(key).replace("_", " "), child, "")]
-            found[_TITLES.get(name, name.replace("_", " ").capitalize())] = at_most(lines, _MAX_LINES)
+            lines = [line for key, child in fields.items() for line in _lines(key, child)]
+            found[_TITLES.get(name, _label(name).capitalize())] = at_most(lines, _MAX_LINES)
     return found

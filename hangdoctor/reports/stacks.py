@@ -6,8 +6,8 @@ from typing import NamedTuple
 from hangdoctor.model.blame import Blame
 from hangdoctor.model.code import Frames
 from hangdoctor.model.layers import is_own_code, telling_native_frames
-from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Process, Snapshot
+from hangdoctor.reports.wording import name_processes
 
 _BRIEF_FRAMES = 5
 _BRIEF_NATIVE_FRAMES = 8
@@ -32,7 +32,7 @@ def _brief(frames: Frames) -> Frames:
 
 
 def _owner(process: Process, ranks: Mapping[tuple[str, int], Process]) -> str:
-    if process.role in ("rank", "engine"):
+    if process.role == "engine":
         return process.name
     parent = ranks.get((process.host, process.parent_pid))
     return f"{process.role} {process.pid}" + (f" of rank {parent.rank}" if parent else "")
@@ -63,21 +63,27 @@ def _threads(process: Process, guilty: bool, full: bool) -> Iterator[tuple[str, 
             yield "" if thread.tid == process.pid else thread.name, (), seen[: None if full else _BRIEF_NATIVE_FRAMES]
 
 
+def _order(process: Process) -> tuple[bool, int]:
+    return process.rank is None, process.rank or 0
+
+
 def merge_stacks(snapshot: Snapshot, culprits: Blame | Collection[int], full: bool) -> list[MergedStack]:
     """Culprits, which may be given by pid, come first. In brief, only threads at work and a culprit's own code."""
-    shared: dict[tuple[bool, str, Frames, tuple[str, ...]], list[int]] = {}
+    shared: dict[tuple[bool, str, Frames, tuple[str, ...]], list[Process]] = {}
     others, parents = [], {(rank.host, rank.pid): rank for rank in snapshot.ranks}
     for process in snapshot.processes:
         guilty = process in culprits if isinstance(culprits, Blame) else process.pid in culprits
         for name, frames, native in _threads(process, guilty, full):
             thread = f', thread "{name}"' if name else ""
-            if process.role == "rank" and process.rank is not None:
-                shared.setdefault((not guilty, thread, frames, native), []).append(process.rank)
-            elif full or process.role in ("rank", "engine"):
+            if process.role == "rank":
+                shared.setdefault((not guilty, thread, frames, native), []).append(process)
+            elif full or process.role == "engine":
                 others.append(MergedStack(_owner(process, parents) + thread, frames, guilty, native))
-    ordered = sorted(shared.items(), key=lambda item: (item[0][0], bool(item[0][1]), min(item[1])))
+    ordered = sorted(shared.items(), key=lambda item: (item[0][0], bool(item[0][1]), min(map(_order, item[1]))))
     merged = [
-        MergedStack(name_ranks(ranks) + thread, frames, not innocent, native, len(set(ranks)))
-        for (innocent, thread, frames, native), ranks in ordered
+        MergedStack(
+            name_processes(alike, None if full else 4) + thread, frames, not innocent, native, len(set(map(id, alike)))
+        )
+        for (innocent, thread, frames, native), alike in ordered
     ]
     return sorted(merged + others, key=lambda stack: not stack.is_culprit)

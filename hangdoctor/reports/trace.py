@@ -99,7 +99,7 @@ def _rows(diagnosis: Diagnosis, snapshot: Snapshot) -> Iterator[_Row]:
         yield _Row(f"the metrics of {served.engine}", [], served.history)
     room = max(16, _MAX_SLICES // max(1, len(processes)))
     for process in processes:
-        name = process.name + (f" on {process.host}" if process.host else "") + ", culprit" * (process in blame)
+        name = process.name + (f" on {process.host}" if process.host else "") + f", {blame.word}" * (process in blame)
         timed = [piece for piece in _slices(process, room) if piece.start_ns > 0]
         yield _Row(name, timed, process.history[-max(2, room // 4) :])
 

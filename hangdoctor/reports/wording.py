@@ -23,10 +23,10 @@ def lead(finding: Finding, state: str | None) -> str:
     return (state or "also").upper() + lasted
 
 
-def name_processes(processes: Sequence[Process]) -> str:
+def name_processes(processes: Sequence[Process], most_unranked: int | None = 4) -> str:
     ranks = [process.rank for process in processes if process.role == "rank" and process.rank is not None]
     others = [process.name for process in processes if process.role != "rank" or process.rank is None]
-    return ", ".join([*([name_ranks(ranks)] if ranks else []), *others])
+    return ", ".join([*([name_ranks(ranks)] if ranks else []), *at_most(others, most_unranked or len(others))])
 
 
 def at_most(lines: Sequence[str], limit: int) -> list[str]:

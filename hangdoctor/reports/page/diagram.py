@@ -66,7 +66,7 @@ def _line(arrow: Arrow, boxes: list[Box], picture: WaitPicture, floor: int) -> L
 
 def lay_out(picture: WaitPicture) -> Diagram | None:
     parties = picture.parties
-    if not parties or (len(parties) == 1 and parties[0].size == 1):
+    if not picture.arrows and not any(party.part == "waiting" for party in parties):
         return None
     reaches = [abs(parties[arrow.source].depth - parties[arrow.target].depth) for arrow in picture.arrows]
     boxes = _boxes(parties, _DETOUR * (0 in reaches))

@@ -63,7 +63,7 @@ def _hotspots(snapshot: Snapshot, blame: Blame) -> list[tuple[Process, Hotspot, 
     return [(process, spot, user_frame(spot.frames) or spot.frames[0]) for process, spot in spots[:_MAX_HOTSPOTS]]
 
 
-def _templates() -> jinja2.Environment:
+def _templates(blame: Blame) -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("hangdoctor.reports.page", "."),
         autoescape=True,
@@ -74,6 +74,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters.update(at_most=wording.at_most, name_ranks=name_ranks)
     templates.tests["own_code"] = is_own_code
+    templates.globals["blame_word"] = blame.word
     return templates
 
 
@@ -81,7 +82,7 @@ def render_html(diagnosis: Diagnosis, snapshot: Snapshot, overview: Overview) ->
     blame = Blame(diagnosis.findings)
     style = resources.files("hangdoctor.reports.page").joinpath("style.css").read_text(encoding="utf-8")
     about = {finding.kind: explanations()[finding.kind] for finding in diagnosis.findings}
-    page = _templates().get_template("report.html")
+    page = _templates(blame).get_template("report.html")
     return page.render(
         style=Markup(style),
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
