@@ -155,7 +155,8 @@ def _calm_dumps(graph: WaitGraph) -> str:
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     diagnosis = _judge(job := Job(snapshot))
-    if unknown := [str(process.pid) for process in snapshot.ranks if process.rank is None and len(snapshot.ranks) > 1]:
+    ranks = snapshot.ranks
+    if len(ranks) > 1 and (unknown := [str(process.pid) for process in ranks if process.rank is None]):
         diagnosis.remarks.append(f"Nothing tells the rank of pid {', '.join(unknown)}.")
     diagnosis.remarks += aftermath(snapshot)
     return logs.conclude(job, diagnosis)

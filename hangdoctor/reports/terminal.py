@@ -64,7 +64,7 @@ def _standings(finding: Finding, full: bool) -> Iterator[Row]:
             _text(standing.where, "cyan"),
         )
     if rest := [rank for standing in finding.standings[len(shown) :] for rank in standing.ranks]:
-        yield _text(name_ranks(rest)), _text("see the bundle's summary.txt", "dim"), _text("")
+        yield _text(name_ranks(rest)), _text("`hangdoctor report` shows these", "dim"), _text("")
 
 
 def _stacks(snapshot: Snapshot, diagnosis: Diagnosis, full: bool) -> Iterator[Row]:

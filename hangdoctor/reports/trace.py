@@ -38,7 +38,7 @@ class _Row(NamedTuple):
 
 
 def _last_ns(process: Process) -> int:
-    if not process.pid:  # a dump does not say when it was taken
+    if process.from_dump:  # a dump does not say when it was taken
         return max((op.last_event_ns for op in process.operations), default=0) + _OPEN_IN_A_DUMP_NS
     return min(process.observed_ns, process.ending.at_ns) if process.ending else process.observed_ns
 
