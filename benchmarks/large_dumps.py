@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-RANKS, ENTRIES, TP, FRAMES, ABSENT, ROUNDS = 128, 2000, 8, 30, 77, 3
+RANKS, ENTRIES, TP, FRAMES, ABSENT, ROUNDS = 128, 2000, 8, 30, 77, 5
 FRAME = [{"name": f"layer_{n}", "filename": f"/app/model/part_{n}.py", "line": 10 * n} for n in range(FRAMES + 16)]
 
 
@@ -69,16 +69,16 @@ def dump_of(rank: int) -> dict[str, object]:
 
 
 def measure(command: list[str]) -> tuple[float, float, float, str]:
-    """CPU and wall seconds, and the peak of the megabytes resident in all of its processes together."""
+    """CPU and wall seconds, and the peak megabytes of all of its processes together, with shared pages counted once."""
     with tempfile.TemporaryFile("w+") as output:
         before, began, peak = os.times(), time.monotonic(), 0
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
             try:
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children())))
+                peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children())))
             except psutil.Error:
                 continue
-            time.sleep(0.02)
+            time.sleep(0.1)
         after = os.times()
         output.seek(0)
         cpu_s = after.children_user + after.children_system - before.children_user - before.children_system

@@ -87,7 +87,8 @@ class _Intake:
         elif re.match(b"\x80[\2-\5]", head) or _JSON_DUMP.match(
             head.decode(json.detect_encoding(head), errors="replace")
         ):
-            if len(content := file.stream.read(MAX_DUMP_BYTES + 1)) > MAX_DUMP_BYTES:
+            content = file.path or file.stream.read(MAX_DUMP_BYTES + 1)
+            if (content.stat().st_size if isinstance(content, Path) else len(content)) > MAX_DUMP_BYTES:
                 raise InputError(f"it is larger than {MAX_DUMP_BYTES >> 20} MB, the limit for a dump")
             self._pool.submit(content, partial(self._keep_dump, self._note(file, DUMP), file.modified_ns))
         elif not _is_text(head):

@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from pathlib import Path
 
 from hangdoctor.model.errors import InputError
 from hangdoctor.readers.flight_recorder import Dump, parse
@@ -19,7 +20,8 @@ _SPARE_S, _BYTES_A_SECOND = 10, 1 << 20
 Done = Callable[[Dump | InputError], None]
 
 
-def _parse_within_limits(content: bytes) -> Dump:
+def _parse_within_limits(source: bytes | Path) -> Dump:
+    content = source.read_bytes() if isinstance(source, Path) else source
     gc.disable()  # it would take longer than the parsing
     if sys.platform == "linux":
         import resource
@@ -48,6 +50,8 @@ class DumpPool:
             result: Dump | InputError = future.result()
         except InputError as error:
             result = error
+        except OSError as error:
+            result = InputError(f"it cannot be read ({error.strerror}); copy it again")
         except (BrokenExecutor, MemoryError, RecursionError):
             result = InputError("refused: it takes far more time or memory to read than a dump of its size")
             worker.shutdown()
@@ -55,7 +59,7 @@ class DumpPool:
         done(result)
         return worker
 
-    def submit(self, content: bytes, done: Done) -> None:
+    def submit(self, content: bytes | Path, done: Done) -> None:
         worker = self._collect() if len(self._busy) >= self._size else ProcessPoolExecutor(1)
         self._busy.append((worker, worker.submit(_parse_within_limits, content), done))
 

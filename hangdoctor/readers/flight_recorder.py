@@ -5,9 +5,10 @@ import json
 import pickle
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
-from operator import contains, itemgetter
+from operator import itemgetter
 from typing import Annotated, Any, NamedTuple, NoReturn
 
 import msgspec
@@ -176,11 +177,12 @@ class _Calls:
 
     def places(self, entries: list[dict[str, Any]]) -> Iterator[int]:
         """A job repeats itself, so an entry is first compared with those that followed the same call before."""
-        fields = [field for field in _Described.__struct_fields__ if all(map(contains, entries, repeat(field)))]
-        followers: dict[int, list[tuple[object, int]]] = {}
+        shapes = {len(entry): entry for entry in entries}.values()  # an entry may lack its frames
+        fields = [field for field in _Described.__struct_fields__ if all(field in entry for entry in shapes)]
+        followers: defaultdict[int, list[tuple[object, int]]] = defaultdict(list)
         place = -1
         for entry, described in zip(entries, map(itemgetter("profiling_name", *fields), entries), strict=True):
-            earlier = followers.setdefault(place, [])
+            earlier = followers[place]
             for seen, place in earlier:  # noqa: B007
                 if seen == described:
                     break
