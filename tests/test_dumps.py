@@ -9,11 +9,13 @@ import os
 import pickle
 import pty
 import random
+import shutil
 import subprocess
 import sys
 import tarfile
 import time
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -24,7 +26,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from support import dumps
-from support.dumps import dump, reductions, unfinished, write
+from support.dumps import dump, entry, reductions, unfinished, write
 from support.in_job import steps
 from support.jobs import HANGDOCTOR, sole_finding
 from support.plans import plans, seeded
@@ -34,7 +36,8 @@ from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.cli.main import main
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.snapshot import Input, Snapshot
-from hangdoctor.readers.dump_ranks import DumpFile, read_ranks
+from hangdoctor.readers.dump_choice import DumpFile
+from hangdoctor.readers.dump_ranks import read_ranks
 from hangdoctor.readers.flight_recorder import parse
 
 SAMPLES = Path(__file__).parents[2] / "shared/samples/flight-recorder"
@@ -130,8 +133,8 @@ def test_schema_of_torch_2_4(tmp_path):
     for content in contents.values():
         content["version"], content["pg_config"]["0"]["ranks"] = "2.1", "[]"
         del content["pg_status"]
-        for entry in content["entries"]:
-            del entry["input_dtypes"], entry["output_dtypes"], entry["timeout_ms"]
+        for each in content["entries"]:
+            del each["input_dtypes"], each["output_dtypes"], each["timeout_ms"]
     sole_finding(analyze(write(tmp_path, contents)), "absent", [1])
 
 
@@ -156,11 +159,74 @@ def test_empty_or_finished_dumps_are_not_called_healthy(tmp_path):
     assert analyze(write(tmp_path, {rank: dump(reductions(5, 5), WORLD) for rank in range(3)})).state == "unknown"
 
 
-def test_dump_left_by_an_earlier_run_gets_nobody_blamed(folder):
-    write(folder, {1: dump(reductions(2, 2, at_ns=10**17), WORLD)})
+@pytest.mark.parametrize(
+    "left",
+    [
+        dump(reductions(2, 2), WORLD),
+        dump(reductions(5, 5, at_ns=10**17, sizes=[99]), WORLD),
+        dump(reductions(5, 5), {"0": range(8)}, unfinished),
+    ],
+    ids=["behind", "old", "of another size"],
+)
+def test_dump_left_by_an_earlier_run_gets_nobody_blamed(folder, left):
+    write(folder, {1: left})
     result = run(folder)
     assert "rank_1: it is of an earlier moment or run" in result.stderr and "no dump of rank 1" in result.stdout
     sole_finding(analyze(folder), "undecided", [])
+
+
+def test_rank_in_a_name_counts_before_a_trailing_number(folder):
+    for path in list(folder.iterdir()):
+        path.rename(f"{path}_node{(int(path.name[-1]) + 1) % 3}.pkl")
+    sole_finding(analyze(folder), "absent", [1])
+
+
+def test_aborted_operation_is_not_one_that_peers_finished(tmp_path):
+    aborted = entry(5, "0", "all_reduce", 6, retired=True)
+    contents = {rank: dump([*reductions(5, 5), aborted] if rank else reductions(6, 5), WORLD) for rank in range(3)}
+    sole_finding(analyze(write(tmp_path, contents)), "transport", [])
+
+
+def of_gloo(*calls):
+    """Each call is a group and a name. All are retired, as after a timeout."""
+    counts, entries = Counter(), []
+    for record, (group, name) in enumerate(calls):
+        counts[group] += 1
+        entries.append(entry(record, group, f"gloo:{name}", counts[group], retired=True))
+    return {"version": "2.10", "pg_config": {"": {"ranks": "[]"}}, "entries": entries}
+
+
+STEP, SUB, BROADCAST = ("0", "all_reduce"), ("2", "all_reduce"), ("0", "broadcast")
+AFTER_FIVE_STEPS = {
+    "one is absent": ([[STEP], [], [STEP]], [("absent", [1])]),
+    "the root is absent": ([[], [BROADCAST], [BROADCAST]], [("absent", [0])]),
+    "one may wait for the other": ([[STEP], [], []], [("undecided", [])]),
+    "it waits in a subgroup for a rank with no dump": ([[STEP], [STEP], [SUB]], [("undecided", [])]),
+    "taken at different moments": ([[], [STEP] * 4, [STEP] * 9, [STEP] * 14], []),
+    "level": ([[], [], []], []),
+}
+
+
+@pytest.mark.parametrize("case", AFTER_FIVE_STEPS)
+def test_what_gloo_leaves_out_gets_nobody_blamed(case):
+    rest, expected = AFTER_FIVE_STEPS[case]
+    found = from_dumps({rank: of_gloo(*[STEP] * 5, *calls) for rank, calls in enumerate(rest)}).findings
+    assert [(finding.kind, finding.culprits) for finding in found] == expected
+
+
+def test_log_tells_that_the_absent_rank_had_died(folder):
+    lines = ["Traceback (most recent call last):", '  File "/app/train.py", line 8, in step', "ValueError: bad batch"]
+    (folder / "job.log").write_text("".join(f"[rank1]: {line}\n" for line in lines))
+    assert sole_finding(analyze(folder), "exited", [1]).waiting == [0, 2]
+
+
+def test_old_bundle_in_the_folder_hides_no_new_log(tmp_path):
+    bundle = Path(shutil.copy(Path(__file__).with_name("fixtures") / "bundle-v1.zip", tmp_path))
+    os.utime(bundle, (1, 1))
+    log = b"[rank0]: RuntimeError: [/gloo/transport/tcp/pair.cc:1] Connection closed by peer [192.0.2.1]:1\n"
+    (tmp_path / "logs.zip").write_bytes(zipped({"48211-0.out": log}))
+    sole_finding(analyze(tmp_path), "undecided", [])
+    sole_finding(analyze(bundle, tmp_path), "mismatch", [2])
 
 
 def tarred(folder, name=lambda path: path.name):
@@ -197,7 +263,9 @@ def test_archives_are_known_by_content(folder, tmp_path, packing):
 
 def test_json_as_windows_saves_it(folder, tmp_path):
     for rank, content in rank_1_is_absent().items():
-        (tmp_path / f"r{rank}.json").write_text(json.dumps(content, indent=1), encoding="utf-16", newline="\r\n")
+        (tmp_path / f"r{rank}.json").write_text(
+            f"```json\n{json.dumps(content, indent=1)}\n```", encoding="utf-16", newline="\r\n"
+        )
     assert analyze(*tmp_path.glob("*.json")) == analyze(folder)
 
 

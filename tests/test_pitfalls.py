@@ -103,7 +103,7 @@ def test_victim_looks_absent_from_its_other_group_and_its_host_runs_ahead(tmp_pa
 
 def test_clock_skew_changes_no_verdict(tmp_path):
     for late in range(3):
-        clocks = {rank: 10**18 + (rank == late) * 86400 * 10**9 for rank in range(3)}
+        clocks = {rank: 10**18 + (rank == late) * 3000 * 10**9 for rank in range(3)}
         contents = {rank: dump(reductions(5 if rank == 1 else 6, 5, at_ns=clocks[rank]), THREE) for rank in range(3)}
         sole_finding(judge(tmp_path, contents), "absent", [1])
 

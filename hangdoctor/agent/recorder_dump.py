@@ -17,6 +17,7 @@ _FIELDS = (
     "time_created_ns",
     "thread_id",
     "p2p_seq_id",
+    "state",
     "retired",
     "input_sizes",
     "input_dtypes",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hangdoctor.analysis import activity, decisions, device_evidence, logs, ras
+from hangdoctor.analysis import activity, calm_dumps, decisions, device_evidence, logs, ras
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.aftermath import aftermath
 from hangdoctor.analysis.drafts import Draft, finish
@@ -143,16 +143,6 @@ def _calm(graph: WaitGraph) -> Diagnosis:
     return Diagnosis(state="idle" if idle else "healthy", remarks=remarks)
 
 
-def _calm_dumps(graph: WaitGraph) -> str:
-    if all(rank.process.history_unread for rank in graph.job.ranks.values()):
-        return (
-            "The dumps are empty. Before torch 2.11, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 to switch the recorder on."
-        )
-    if graph.all_waits():
-        return "The dumps were written while the job still moved, or show too little to tell what is unfinished."
-    return "No operation in the dumps is unfinished, so any hang lies outside them; `hangdoctor attach` shows stacks."
-
-
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     diagnosis = _judge(job := Job(snapshot))
     ranks = snapshot.ranks
@@ -175,7 +165,7 @@ def _judge(job: Job) -> Diagnosis:
     graph = WaitGraph(job)
     drafts = _drafts(graph)
     if not drafts and all(rank.process.from_dump for rank in job.ranks.values()) and job.ranks:
-        return Diagnosis(state="unknown", remarks=[_calm_dumps(graph)])
+        return Diagnosis(state="unknown", remarks=list(calm_dumps.remarks(graph)))
     if not drafts:
         return _with_pace(job, _calm(graph))
     return Diagnosis(state=_fault_state(graph, drafts), findings=[finish(graph, draft) for draft in drafts])

@@ -91,6 +91,14 @@ def _merge(job: Job, logs: Logs, known: Diagnosis, logged: Diagnosis) -> Diagnos
     is_open = all(finding.kind == "undecided" and not (finding.culprits or finding.culprit_pids) for finding in faults)
     if is_open and any(finding.culprits and waiting.isdisjoint(finding.culprits) for finding in logged.findings):
         return replace(known, findings=logged.findings + known.findings, remarks=known.remarks + logged.remarks)
+    crash = next((finding for finding in logged.findings if finding.kind == "exited"), None)
+    if (
+        crash
+        and first.kind == "absent"
+        and crash.culprits == first.culprits
+        and all(p.from_dump for p in job.snapshot.ranks)
+    ):
+        return replace(logged, findings=[replace(crash, waiting=first.waiting, operations=first.operations)])
     # The timeouts only repeat what the operations on record show.
     seen = [*crashes.observe(logs, culprits), *gpus.observe(logs), *stacks.observe(logs), *alarms.observe(logs)]
     added = [f"From the logs: {line}" for line in (seen or list(timeouts.observe(logs)))[:_MAX_ADDED]]

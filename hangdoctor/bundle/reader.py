@@ -19,9 +19,7 @@ _MAX_TOTAL_BYTES = 16 << 30
 
 
 def _not_a_bundle(path: Path, reason: str) -> InputError:
-    return InputError(
-        f"{path} is not a hangdoctor bundle ({reason}); give a zip that hangdoctor wrote, or a journal folder"
-    )
+    return InputError(f"{path} is not a hangdoctor bundle ({reason}); give a zip that hangdoctor wrote")
 
 
 def _damaged(path: Path, reason: object) -> InputError:

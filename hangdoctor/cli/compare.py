@@ -29,7 +29,9 @@ def show_comparison(paths: list[Path], as_json: bool = False) -> None:
         else:
             say(f"leaving out {path}, which shows no fault")
     if len(hangs) < 2:
-        raise Failure("it takes two bundles with a fault to compare; for one, use `hangdoctor analyze`")
+        raise Failure(
+            "it takes two bundles with a fault to compare; `hangdoctor report PATH -o x.zip` makes one of dumps or logs"
+        )
     comparison = compare(hangs)
     if as_json:
         click.echo(json.dumps(msgspec.to_builtins(comparison), indent=2))  # ASCII, which no terminal obeys

@@ -13,17 +13,19 @@ from hangdoctor.bundle.recognition import is_bundle
 from hangdoctor.journal.layout import MAGIC
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.snapshot import Gap, Input, Process, Snapshot
+from hangdoctor.readers.dump_choice import DumpFile
 from hangdoctor.readers.dump_pool import DumpPool
-from hangdoctor.readers.dump_ranks import DumpFile, read_ranks
+from hangdoctor.readers.dump_ranks import read_ranks
 from hangdoctor.readers.flight_recorder import Dump
 from hangdoctor.readers.logs import LogReader
-from hangdoctor.readers.unpacking import File, Unpacker, files_under
+from hangdoctor.readers.unpacking import File, Unpacker, clean_name, files_under
 
 MAX_DUMP_BYTES = 512 << 20
 BUNDLE, JOURNAL, DUMP = "a bundle", "a journal", "a Flight Recorder dump"
-_OF_A_JOURNAL = re.compile(r"\d+-\d+\.[a-z]+")
-_JSON_DUMP = re.compile(r'\s*\{.*?"(pg_config|pg_status|collective_seq_id)"\s*:', re.DOTALL)
+_OF_A_JOURNAL = re.compile(r"\d+-\d{16,}\.[a-z]+")
+_JSON_DUMP = re.compile(r'\s*(?:```\w*\s*)?\{.*?"(pg_config|pg_status|collective_seq_id)"\s*:', re.DOTALL)
 _SAME_RUN_NS = 120 * 10**9
+_OUTDATED_NS = 3600 * 10**9
 
 Progress = Callable[[int, int], None]
 """Takes the bytes read, and the bytes in all."""
@@ -42,7 +44,8 @@ def _read_journals(folder: Path) -> list[Snapshot]:
 
 
 class _Intake:
-    def __init__(self, spool: Path) -> None:
+    def __init__(self, spool: Path, given: Sequence[Path]) -> None:
+        self._given, self._newest_ns = given, 0
         self._spool, self._pool, self._logs = spool, DumpPool(), LogReader()
         self.inputs: dict[str, Input] = {}
         self._dumps: list[DumpFile] = []
@@ -51,7 +54,7 @@ class _Intake:
         self._has_logs = False
 
     def skip(self, name: str, why: str) -> None:
-        self.inputs.setdefault(name, Input(name)).skipped = why
+        self.inputs.setdefault(name, Input(clean_name(name))).skipped = clean_name(why)
 
     def _note(self, file: File, read_as: str) -> Input:
         self.inputs[file.name] = Input(file.name, read_as)
@@ -62,6 +65,7 @@ class _Intake:
             noted.skipped = str(result)
         else:
             self._dumps.append(DumpFile(noted, result, modified_ns))
+            self._newest_ns = max(self._newest_ns, max(result.columns.times[-1:], default=0))
 
     def _keep_journal(self, file: File) -> None:
         folder, _, name = file.name.replace("\\", "/").rpartition("/")
@@ -94,7 +98,7 @@ class _Intake:
         elif not _is_text(head):
             raise InputError("it is neither text, a dump nor a bundle" if head else "it is empty")
         elif kinds := self._logs.read(file.name, file.stream):
-            self._has_logs = True
+            self._has_logs, self._newest_ns = True, max(self._newest_ns, file.modified_ns)
             self._note(file, ", ".join(kinds))
         else:
             raise InputError("nothing in it tells of a distributed job")
@@ -103,7 +107,10 @@ class _Intake:
     def _own_evidence(self) -> list[Snapshot]:
         """The newest bundle, or else the newest folder of journals: one snapshot for each launch in it."""
         journals = sorted(self._journals.items(), key=lambda item: max(map(_started, item[1][1]), default=""))
-        bundles = sorted(self._bundles, key=lambda bundle: bundle[0])
+        for modified_ns, old, path in self._bundles:
+            if path not in self._given and 0 < modified_ns < self._newest_ns - _OUTDATED_NS:
+                old.skipped = "it is over an hour older than the logs or dumps; name it to have it read"
+        bundles = sorted((bundle for bundle in self._bundles if not bundle[1].skipped), key=lambda bundle: bundle[0])
         choices = [(noted, partial(_read_journals, place)) for _, (place, noted) in journals if noted]
         choices += [([noted], partial(lambda path: [read_bundle(path)], path)) for _, noted, path in bundles]
         found: list[Snapshot] = []
@@ -171,7 +178,7 @@ def read_files(paths: Sequence[Path], progress: Progress) -> list[Snapshot]:
         if str(path) != "-" and not path.exists():
             raise InputError(f"{path} does not exist; give a bundle, such as hangdoctor-out/*.zip, or a job's folder")
     with tempfile.TemporaryDirectory(prefix="hangdoctor-") as spool:
-        intake, done = _Intake(Path(spool)), 0
+        intake, done = _Intake(Path(spool), paths), 0
         # A journal is read together with the files beside it.
         given = (path.parent if path.suffix == ".journal" else path for path in paths)
         files = {file.resolve(): file for path in given for file in files_under(path, intake.skip)}.values()

@@ -1,65 +1,23 @@
 """Turns the Flight Recorder dumps of one job into its ranks. A dump tells neither its rank nor its time."""
 
-import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from hangdoctor.model.batches import fold_batches
 from hangdoctor.model.operations import Group
-from hangdoctor.model.snapshot import Input, Process
-from hangdoctor.readers import dump_counters
+from hangdoctor.model.snapshot import Process
+from hangdoctor.readers import dump_counters, dump_gloo
+from hangdoctor.readers.dump_choice import STALE, DumpFile, by_rank
 from hangdoctor.readers.dump_trimming import with_entries
-from hangdoctor.readers.flight_recorder import MAX_RANKS, Dump, operation
+from hangdoctor.readers.flight_recorder import operation
 
-_NUMBER = re.compile(r"(\d{1,9})(?:\.(?:[a-z]+|bz2))*$", re.IGNORECASE)
 _LONG_AFTER_NS = 3600 * 10**9
 _AT_ONCE_NS = 2 * 10**9
-
-
-class DumpFile(NamedTuple):
-    input: Input
-    dump: Dump
-    modified_ns: int
-
-    @property
-    def newest_ns(self) -> int:
-        return self.dump.entries[-1][4] if self.dump.entries else 0
-
-    @property
-    def is_of_host(self) -> bool:
-        """gloo and NCCL have a recorder each, so a rank may have two dumps."""
-        return self.dump.entries[0][0].backend == "gloo" if self.dump.entries else "" in self.dump.groups
-
-
-def _rank_of(file: DumpFile) -> int | None:
-    """By the number that ends its name, unless its groups leave no doubt or rule that out."""
-    named = int(found[1]) if (found := _NUMBER.search(file.input.name)) and int(found[1]) < MAX_RANKS else None
-    groups = sorted((members for name, (_, members) in file.dump.groups.items() if members and name), key=len)
-    if named is not None and all(named in members for members in groups):
-        return named
-    possible = [rank for rank in groups[0] if all(rank in members for members in groups[1:])] if groups else []
-    return possible[0] if len(possible) == 1 else None
-
-
-def _by_rank(files: Sequence[DumpFile]) -> dict[int, list[DumpFile]]:
-    chosen: dict[tuple[int, bool], DumpFile] = {}
-    for file in sorted(
-        files, key=lambda file: (file.newest_ns or file.modified_ns, len(file.dump.sites)), reverse=True
-    ):
-        if (rank := _rank_of(file)) is None:
-            file.input.skipped = "nothing tells its rank; end its name with the global rank, as torch does"
-        elif (kept := chosen.setdefault((rank, file.is_of_host), file)) is not file:
-            file.input.skipped = f"{kept.input.name} is a dump of rank {rank} too, and no older"
-    ranks: dict[int, list[DumpFile]] = {}
-    for (rank, _), file in sorted(chosen.items()):
-        ranks.setdefault(rank, []).append(file)
-    return ranks
 
 
 class _Groups:
     """Who the members are. gloo's dumps list none."""
 
-    def __init__(self, ranks: dict[int, list[DumpFile]]) -> None:
+    def __init__(self, ranks: dict[int, list[DumpFile]], world_size: int) -> None:
         self._listed: dict[str, dict[Sequence[int], tuple[int, ...]]] = {}
         self._users: dict[str, set[int]] = {}
         self.labels: dict[str, str] = {}
@@ -72,7 +30,7 @@ class _Groups:
                 self._users.setdefault(call.group, set()).add(rank)
                 self.labels[call.group] = call.label
         highest = (max(members) for known in self._listed.values() for members in known.values())
-        self.world = tuple(range(max([*ranks, *highest], default=-1) + 1))
+        self.world = tuple(range(max([*ranks, *highest, world_size - 1]) + 1))
 
     def members(self, name: str, rank: int) -> tuple[int, ...] | None:
         """Groups that were split from one parent share a name."""
@@ -103,7 +61,7 @@ def _add_history(process: Process, file: DumpFile, views: dict[str, Group]) -> N
             made.awaited = not (something_later_is_over and made.counted_apart)  # it was only posted
             view.issued = max(view.issued, seq)
             operations.append(made)
-        later_record, something_later_is_over = record, something_later_is_over or is_over
+        later_record, something_later_is_over = record, something_later_is_over or bool(is_over)
     for made in (operations := fold_batches(operations[::-1])):
         made.seq = None if made.counted_apart else made.seq
     process.operations = sorted([*process.operations, *operations], key=lambda made: made.entered_ns)
@@ -118,8 +76,8 @@ def _disagreeing(ranks: dict[int, list[DumpFile]], views: dump_counters.Views) -
         yield min(files[behind], files[ahead], key=lambda file: file.newest_ns)
 
 
-def _read(ranks: dict[int, list[DumpFile]]) -> tuple[list[Process], list[DumpFile]]:
-    groups, kept = _Groups(ranks), [file for files in ranks.values() for file in files]
+def _read(ranks: dict[int, list[DumpFile]], world_size: int = 0) -> tuple[list[Process], list[DumpFile]]:
+    groups, kept = _Groups(ranks, world_size), [file for files in ranks.values() for file in files]
     names = {is_of_host: groups.on(is_of_host, ranks) for is_of_host in (False, True)}
     # A file's own time is known to be that of the dump only if it is just after the last entry.
     was_moving = all(abs(file.modified_ns - file.newest_ns) < _AT_ONCE_NS for file in kept)
@@ -143,14 +101,22 @@ def _read(ranks: dict[int, list[DumpFile]]) -> tuple[list[Process], list[DumpFil
         processes.append(process)
     for of_one_recorder in views.values():
         dump_counters.fill_in(of_one_recorder)
-    return processes, list(_disagreeing(ranks, views[False]))
+    dump_gloo.doubt_last_operations(processes)
+    earlier = (file for rank in dump_gloo.earlier_ranks(processes) for file in ranks[rank] if file.is_of_host)
+    return processes, [*_disagreeing(ranks, views[False]), *earlier]
 
 
 def read_ranks(files: Sequence[DumpFile]) -> list[Process]:
     """Notes in a file's `input` why it was left out."""
     dumps = with_entries([file.dump for file in files])
     files = [file._replace(dump=dump) for file, dump in zip(files, dumps, strict=True)]
-    processes, stale = _read(_by_rank(files))
+    processes, stale = _read(by_rank(files))
     for file in stale:
-        file.input.skipped = "it is of an earlier moment or run than the other dumps: their counts contradict it"
-    return _read(_by_rank([file for file in files if not file.input.skipped]))[0] if stale else processes
+        file.input.skipped = f"{STALE}: their counts contradict it"
+    if not stale:
+        return processes
+    world_size = max(process.world_size or 0 for process in processes)
+    processes, stale = _read(by_rank([file for file in files if not file.input.skipped]), world_size)
+    for process in processes if stale else ():  # each is of another moment
+        process.history_unread, process.operations = True, []
+    return processes

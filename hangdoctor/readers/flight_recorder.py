@@ -16,7 +16,7 @@ import msgspec
 from hangdoctor.model import torch_names
 from hangdoctor.model.code import Frame, Frames
 from hangdoctor.model.errors import InputError
-from hangdoctor.model.operations import Group, Operation, Tensor
+from hangdoctor.model.operations import POINT_TO_POINT, Group, Operation, Tensor
 
 Tensors = tuple[Tensor, ...] | None
 _Count = Annotated[int, msgspec.Meta(ge=-1, le=(1 << 63) - 1)]
@@ -81,8 +81,9 @@ class Call(NamedTuple):
     site: int
 
 
-Entry = tuple[Call, int, int, int, int, bool]
-"""With its record id, collective number, p2p number and time, and whether it is over."""
+Entry = tuple[Call, int, int, int, int, int]
+"""With its record id, collective number, p2p number and time; then 0 if it is open, 1 if retired and 2 if completed."""
+_RETIRED, _COMPLETED = 1, 2
 
 
 class Columns(NamedTuple):
@@ -99,7 +100,7 @@ class Columns(NamedTuple):
 
     def entries(self, places: Iterable[int]) -> list[Entry]:
         calls, kinds, records, seqs, p2p_seqs, times, are_over = self
-        return [(calls[kinds[at]], records[at], seqs[at], p2p_seqs[at], times[at], bool(are_over[at])) for at in places]
+        return [(calls[kinds[at]], records[at], seqs[at], p2p_seqs[at], times[at], are_over[at]) for at in places]
 
 
 class Dump(NamedTuple):
@@ -122,12 +123,10 @@ class _PlainData(pickle.Unpickler):
 
 def _load(content: bytes) -> object:
     try:
-        # With a buffer to peek into, unpickling is four times as fast.
-        return (
-            _PlainData(io.BufferedReader(io.BytesIO(content), 1 << 20)).load()
-            if content.startswith(b"\x80")
-            else json.loads(content)
-        )
+        if content.startswith(b"\x80"):  # with a buffer to peek into, unpickling is four times as fast
+            return _PlainData(io.BufferedReader(io.BytesIO(content), 1 << 20)).load()
+        text = content.decode(json.detect_encoding(content))
+        return json.loads(text[text.find("{") : text.rfind("}") + 1])  # a paste may have a fence around it
     except InputError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -200,7 +199,7 @@ def _condense(given: _Dump) -> Dump:
     kinds = array("q", calls.places(entries))
     numbers = (_column(entries, field) for field in ("record_id", "collective_seq_id", "p2p_seq_id", "time_created_ns"))
     records, seqs, p2p_seqs, times = numbers
-    are_over = bytes([entry.get("retired") is True or entry.get("state") == "completed" for entry in entries])
+    are_over = bytes([_COMPLETED if e.get("state") == "completed" else e.get("retired") is True for e in entries])
     return Dump(
         Columns(list(calls.known), kinds, records, seqs, p2p_seqs, times, are_over),
         [],
@@ -224,13 +223,15 @@ def parse(content: bytes) -> Dump:
         raise InputError(f"it is no whole Flight Recorder dump ({str(error)[:120]})") from None
 
 
-def operation(call: Call, group: Group, seq: int, p2p_seq: int, created_ns: int, is_over: bool) -> Operation:
+def operation(call: Call, group: Group, seq: int, p2p_seq: int, created_ns: int, is_over: int) -> Operation:
     members = group.members or ()
+    # NCCL also retires what was aborted. gloo calls nothing completed.
+    is_unsure = is_over == _RETIRED and call.backend == "nccl" and call.name not in POINT_TO_POINT
     return Operation(
         call.name,
         group.id,
         seq or None,
-        "finished" if is_over else "issued",
+        "unknown" if is_unsure else "finished" if is_over else "issued",
         created_ns,
         from_python=False,
         awaited=True,

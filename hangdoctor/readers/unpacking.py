@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import shutil
 import stat
 import sys
@@ -29,6 +30,8 @@ _UNPACKERS: dict[bytes, Callable[[BinaryIO], object]] = {
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
+_NO_OUTPUT_IN = (".git", "site-packages", "dist-packages", "node_modules", "__pycache__")
+_SOURCE = re.compile(r"\.(pyi?|c|cc|cpp|cu|h|hpp|sh)$")
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 
@@ -67,6 +70,10 @@ class _Counted(io.RawIOBase):
         return len(content)
 
 
+def clean_name(name: str) -> str:
+    return name.encode(errors="replace").decode()
+
+
 def _open_without_waiting(path: Path) -> BinaryIO:
     """A pipe that nobody writes to is then empty."""
     if not path.is_fifo():
@@ -81,7 +88,7 @@ def files_under(path: Path, skip: Callable[[str, str], None]) -> Iterator[Path]:
         yield path
         return
     for folder, inner, names in os.walk(path, onerror=lambda error: skip(str(error.filename), str(error.strerror))):
-        inner[:] = sorted(name for name in inner if not name.startswith(".git"))
+        inner[:] = sorted(name for name in inner if name not in _NO_OUTPUT_IN)
         for file in (Path(folder, name) for name in sorted(names)):
             if os.path.isfile(file):
                 yield file
@@ -101,7 +108,7 @@ class Unpacker:
         """`-` is the standard input."""
         self._top, self._packed, self._expanded = "the standard input" if str(path) == "-" else str(path), 0, 0
         if str(path) == "-":
-            self._open(self._top, sys.stdin.buffer, 0, None, 0)
+            self._open(self._top, sys.stdin.buffer if sys.stdin else io.BytesIO(), 0, None, 0)
             return
         try:
             with _open_without_waiting(path) as file:
@@ -123,7 +130,7 @@ class Unpacker:
             )
 
     def _open(self, name: str, source: IO[bytes], modified_ns: int, path: Path | None, depth: int) -> None:
-        self._files += 1
+        self._files, name = self._files + 1, clean_name(name)
         if depth > MAX_NESTING:
             raise Refusal(f"{self._top} is packed more than {MAX_NESTING} times over; unpack it and give the folder")
         if self._files > MAX_FILES:
@@ -149,6 +156,8 @@ class Unpacker:
             path = file.path or self._spooled(file.stream)
             if not self._visit(file._replace(path=path)):
                 self._zip(file.name, path, depth)
+        elif _SOURCE.search(file.name):  # it quotes the very messages that logs are searched for
+            self._skip(file.name, "it is source code")
         else:
             self._visit(file)
 
@@ -179,7 +188,7 @@ class Unpacker:
                 members = [member for member in archive.infolist() if not member.is_dir()]
                 for member in members:
                     self._check_inside(name, member.filename)
-                if any(member.filename.endswith("/data.pkl") for member in members):
+                if {"data.pkl", "version"} <= {member.filename.partition("/")[2] for member in members}:
                     raise InputError("it is a torch checkpoint")
                 for member in members:
                     modified_ns = int(time.mktime((*member.date_time, 0, 0, -1)) * 1e9)

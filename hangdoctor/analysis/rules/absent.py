@@ -16,6 +16,9 @@ from hangdoctor.model.diagnosis import Kind
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
 
+_GLOO_DUMP = "gloo's dumps show no send or receive"
+_NEXT_TIME = "A dump has no stacks. Next time, `hangdoctor attach` or `hangdoctor run` will show the line."
+
 
 class Lateness(Enum):
     IN_TIME = "in time"
@@ -151,9 +154,8 @@ def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
     target = words.call_place(wait.rank, wait.call)
     draft.advice = [f"Find what keeps {name_ranks(culprits)} from reaching {target or wait.call.name}."]
     if first.process.from_dump:
-        draft.advice.append(
-            "A dump has no stacks. Next time, `hangdoctor attach` or `hangdoctor run` will show the line."
-        )
+        draft.advice.append(_NEXT_TIME)
+        draft.evidence += [f"{_GLOO_DUMP}, so it may be waiting in one."] if _has_only_gloo_dump(first) else []
     elif not job.snapshot.watched_s:
         draft.advice[0] += " If it is only slow, raise --stall-after, or use hangdoctor.phase(name, timeout=...)."
     if wait.is_parked and not first.process.from_dump:
@@ -165,6 +167,22 @@ def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
         )
     draft.explain(explain_ranks(job, culprits, wait.group))
     return draft
+
+
+def _has_only_gloo_dump(rank: Rank) -> bool:
+    return rank.process.from_dump and not any(view.on_device for view in rank.process.groups)
+
+
+def _may_be_in_gloo(graph: WaitGraph, rank: Rank, late: dict[int, Wait]) -> bool:
+    """Some other rank may be what it waits for, in a way that its dump cannot show."""
+    if not _has_only_gloo_dump(rank):
+        return False
+    others = (number for number in range(graph.job.world_size) if number != rank.number)
+    if len(late) > 1 or not all(map(graph.is_blocked, others)):
+        return True
+    last = rank.process.operations[-1:]
+    in_subgroup = [op for op in last if len(rank.groups[op.group].members) < graph.job.world_size]
+    return any(rank.groups[op.group].finished_by_any < (op.seq or 0) for op in in_subgroup)
 
 
 def _tie(graph: WaitGraph, late: dict[int, Wait]) -> Draft:
@@ -188,6 +206,14 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         for number, claims in sinks(graph).items()
         if number not in explained and judge(graph, job.ranks[number], claims) is Lateness.ABSENT
     }
+    if not explained and any(_may_be_in_gloo(graph, job.ranks[number], late) for number in late):
+        tie = _tie(graph, late)
+        tie.evidence = [
+            f"{_GLOO_DUMP}, nor who is in a subgroup. So any of them may be waiting too, and none is blamed."
+        ]
+        tie.advice = [_NEXT_TIME]
+        yield tie
+        return
     # One that waits on a store or for input may only be waiting for the real culprit.
     for is_secondary in (activity.may_wait_for_a_peer, activity.waits_for_input):
         secondary = {n for n, wait in late.items() if is_secondary(job, job.ranks[n], wait.group)}

@@ -60,6 +60,10 @@ def _from_waits(graph: WaitGraph, stuck: list[Wait]) -> Draft:
     else:
         draft.evidence = ["The group's members or positions are not on record, so the ranks cannot be compared."]
         draft.advice = ["Compare the stacks in the bundle: the rank that stands elsewhere is the one to look at."]
+        if first.rank.process.from_dump:
+            draft.advice = [
+                "Give the job's logs as well. Next time, `hangdoctor attach` or `run` will show the stacks."
+            ]
     return draft
 
 
