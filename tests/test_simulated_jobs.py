@@ -1,10 +1,10 @@
 """Seeded, random TP/PP/DP jobs with one planted fault or none. The device in them is a stand-in for NCCL."""
 
 import msgspec
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support.plans import plans, seeded
-from support.simulator import DEVICE_FAULTS, HALTS, SLIPS, simulate
+from support.simulator import DEVICE_FAULTS, HALTS, SLIPS, Plan, simulate
 
 from hangdoctor.analysis.diagnose import diagnose
 
@@ -60,6 +60,7 @@ def test_no_device_is_blamed_while_another_stands_still_too(plan):
 
 @seeded
 @given(plans(["absent"], whole=True), st.sampled_from(["stuck", "off"]))
+@example(Plan(tp=2, pp=1, dp=1, steps=1, fault="absent", seed=1), "stuck")
 def test_watchdog_that_retires_nothing_gets_no_innocent_rank_blamed(plan, watchdog):
     plan.on_device, plan.markers = True, False
     snapshot, culprit = simulate(plan)

@@ -95,7 +95,7 @@ def dumped():
     """As from Flight Recorder dumps: no pids, stacks or call sites."""
     snapshot, _ = simulate(Plan(4, 1, 2, 3, "absent", 2, on_device=True))
     for process in snapshot.processes:
-        process.pid, process.stacks, process.sites = 0, [], {}
+        process.pid, process.stacks, process.sites, process.from_dump = 0, [], {}, True
     snapshot.post_mortem, snapshot.inputs = True, [Input(f"trace_{n}", "Flight Recorder dump") for n in range(8)]
     return snapshot
 

@@ -51,6 +51,13 @@ def _is_left_behind(wait: Wait) -> bool:
     return op.seq < group.finished_by_any or (is_binding and all(group.has_finished(other, op.seq) for other in others))
 
 
+def _is_surely_behind(graph: WaitGraph, behind: dict[Rank, Wait]) -> bool:
+    """A marker or a dump asks the device. Without them, any rank that is not waiting may be the real cause."""
+    asked = (rank.process.from_dump or (w.operation and w.operation.started_ns) for rank, w in behind.items())
+    ranks = range(graph.job.world_size)
+    return all(asked) or all(map(graph.is_blocked, ranks))
+
+
 def _unfinished(graph: WaitGraph) -> list[Wait]:
     """Overdue waits on a device that lack no rank."""
     on_device = (w for w in graph.all_waits() if w.group and w.group.first_view.on_device and not w.failed)
@@ -149,15 +156,18 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         draft.confidence = "proven" if set(failed) <= set(suspects) else "likely"
         draft.involved |= {member.number for member in suspects}
     elif behind:
-        draft = _draft(graph, list(behind), True, _what(next(iter(behind)), behind), [*behind.values()])
+        is_sure = _is_surely_behind(graph, behind)
+        draft = _draft(graph, list(behind), is_sure, _what(next(iter(behind)), behind), [*behind.values()])
         if len(behind) > 1:
-            draft.headline = (
-                f"the devices of {words.name_members(job, draft.culprits)} never finished work that their peers did"
-            )
+            who = words.name_members(job, (member.number for member in behind))
+            draft.headline = f"the devices of {who} never finished work that their peers did"
             draft.evidence[:0] = [f"The device of {member.name} {_what(member, behind)}." for member in behind][
                 :_MAX_EXPLAINED
             ]
         draft.involved |= {member.number for member in halted}
+        if not is_sure:
+            draft.involved |= {number for number in job.ranks if not graph.waits[number]}
+            draft.evidence.append("Its watchdog may only have stopped noting what finished, so no rank is blamed.")
     elif suspects:
         (first, *rest), what = suspects, _what(suspects[0], behind)
         blamed = not rest and first.halt is not None and _stands_alone(graph, first)
