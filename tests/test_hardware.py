@@ -472,7 +472,7 @@ def test_watch_shows_the_native_stack_and_the_gpu_of_each_rank(start, driver, tm
     for index, pid in enumerate(job.pids):
         driver.set(index, pids=(pid,), **(SPINNING if index else {"busy": (0, 0)}))
     options = [f"--metrics=127.0.0.1:{port}", "--stall-after=2", "--once"]
-    wanted = ("[stall", "ranks 0-1   elsewhere\n", "GPU 0 (rank 0): idle", "GPU 1 (rank 1): spinning", "nanosleep")
+    wanted = ("[stall", "ranks 0-1   blocked\n", "GPU 0 (rank 0): idle", "GPU 1 (rank 1): spinning", "nanosleep")
 
     def shows_all():
         done = cli("watch", job.pids[0], *options, cwd=tmp_path)
