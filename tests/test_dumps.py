@@ -23,14 +23,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from click.testing import CliRunner
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import dumps
 from support.dumps import dump, entry, reductions, unfinished, write
 from support.in_job import steps
 from support.jobs import HANGDOCTOR, sole_finding
 from support.plans import plans, seeded
-from support.simulator import HALTS, SLIPS
+from support.simulator import HALTS, SLIPS, Plan
 
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.cli.main import main
@@ -106,6 +106,7 @@ KEPT = {"whole": lambda entry: True, "unfinished": unfinished, "wrapped": lambda
 
 @seeded
 @given(plans(HALTS[:1] + SLIPS), st.sampled_from(sorted(KEPT)), st.booleans())
+@example(Plan(tp=1, pp=2, dp=1, steps=1, fault="absent", seed=191938467), "unfinished", True)
 def test_no_innocent_rank_is_blamed_from_simulated_dumps(plan, kept, hashed):
     plan.on_device, plan.markers, plan.ring = True, False, 10**6
     contents, culprit = dumps.simulated(plan, lambda entry: KEPT[kept](entry) or unfinished(entry), hashed)

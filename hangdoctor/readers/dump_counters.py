@@ -42,6 +42,8 @@ def _survey(views: Views) -> dict[object, _Seen]:
             if seen := mine.get(call.group):
                 # gloo's counters, and those of the backend that came with torch 2.15, count something else.
                 seen.counters_are_positions &= call.backend == "nccl" and call.name not in POINT_TO_POINT
+        for name in {entry[0].group for entry in dump.entries if entry[3]} & mine.keys():
+            mine[name].counters_are_positions = False  # a send that is no longer listed may have set them last
         for call, _, seq, _, _, is_over in dump.entries:
             if not is_over and call.name not in POINT_TO_POINT and (seen := mine.get(call.group)):
                 seen.first_unfinished = min(seen.first_unfinished, seq)
