@@ -17,6 +17,7 @@ from support.simulator import DEVICE_FAULTS, HALTS, SLIPS, START_NS, Plan, simul
 
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.analysis.overview import overview_of
+from hangdoctor.model.blame import Blame
 from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.diagnosis import Kind
 from hangdoctor.model.progress import Counters
@@ -94,7 +95,7 @@ def test_processes_with_no_rank_share_a_stack_too():
     snapshot = hung(4, fault=None)
     for process in snapshot.processes:
         process.rank, process.stacks = None, snapshot.processes[0].stacks
-    assert [stack.size for stack in merge_stacks(snapshot, [], full=False)] == [4]
+    assert [stack.size for stack in merge_stacks(snapshot, Blame([]), full=False)] == [4]
 
 
 def test_evidence_of_a_new_kind_is_shown():

@@ -84,6 +84,5 @@ def add_to(draft: Draft, job: Job) -> None:
         and len(ranks) == len(numbers)
         and (odd := signatures.minority(decision.sides))
     ):
-        draft.culprits, draft.confidence = odd, "likely"
-        draft.evidence = [line for line in draft.evidence if "is blamed" not in line]
+        draft.blame(odd, "likely")
         draft.evidence.append(words.sentence(f"{words.do(odd, 'is', 'are')} outvoted on that"))

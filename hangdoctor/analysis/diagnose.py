@@ -102,9 +102,9 @@ def _by_the_count(
         return Diagnosis(state="idle", remarks=[*remarks, stale])
     if job.snapshot.watched_s and graph.stopped:
         return Diagnosis(state="unknown", remarks=[*remarks, *_glimpsed(graph, judged)])
-    if served and served.answered_ns < served.observed_ns:
-        silent_s = (served.observed_ns - served.answered_ns) / 1e9
-        return Diagnosis(state="unknown", remarks=[*remarks, f"The endpoint has not answered for {silent_s:.0f} s."])
+    if served and served.silent_s > 0:
+        silence = f"The endpoint has not answered for {served.silent_s:.0f} s."
+        return Diagnosis(state="unknown", remarks=[*remarks, silence])
     if job.snapshot.watched_s and first.stalled_s >= job.snapshot.watched_s:
         doubt = (
             f"Work is pending and none got done for {first.stalled_s:.0f} s, of the {first.patience_s:.0f} s allowed."

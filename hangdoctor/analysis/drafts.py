@@ -41,6 +41,11 @@ class Draft:
     """Where no wait tells."""
     figures: dict[str, float] = field(default_factory=dict)
 
+    def blame(self, culprits: list[int], confidence: Confidence) -> None:
+        """On evidence that its rule did not have, so the rule's word that nobody is blamed goes."""
+        self.culprits, self.confidence = culprits, confidence
+        self.evidence = [line for line in self.evidence if "is blamed" not in line]
+
     def explain(self, explanations: Iterable[Explanation]) -> None:
         """Specific advice goes before the rule's general advice."""
         found = list(explanations)

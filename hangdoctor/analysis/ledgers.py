@@ -72,8 +72,7 @@ def ledgers(job: Job) -> list[Ledger]:
         since_ns = max(progress.advanced_ns, progress.pending_since_ns)
         until_ns = served.answered_ns if served.refuses else served.observed_ns
         stalled_s = (until_ns - since_ns) / 1e9 if progress.pending and not is_excused else 0.0
-        name = f"the metrics of {served.engine}"
-        found.append(Ledger(name, None, progress, served.history, job.progress_s + served.lag_s, stalled_s))
+        found.append(Ledger(served.name, None, progress, served.history, job.progress_s + served.lag_s, stalled_s))
     return sorted(found, key=lambda ledger: (not ledger.is_stalled, ledger.is_front_end, -ledger.stalled_s))
 
 

@@ -56,13 +56,13 @@ def _state(logs: Logs, finding: Finding, fault: Finding | None) -> State:
         return "failed"
     if fault is None:
         return "unknown"
-    has_hung = logs.timeouts or logs.dump_signals or any(alarm.kind in alarms.HANGS for alarm in logs.alarms)
-    return "hung" if has_hung else "failed"
+    return "hung" if alarms.shows_a_hang(logs) else "failed"
 
 
 def _from_logs(job: Job, logs: Logs) -> Diagnosis:
     fault = next(filter(None, (rule(logs) for rule in _FAULTS)), None)
-    finding = next(filter(None, (rule(logs) for rule in _CAUSES)), None) or fault or gpus.find(logs)
+    device = gpus.find(logs)
+    finding = next(filter(None, (rule(logs) for rule in _CAUSES)), None) or fault or device
     seen = [*_observations(logs, finding.culprits if finding else []), *_observe_ras(job)]
     if finding is None:
         closing = "That does not show whether the job hung." if seen else "The logs show no sign of a fault."
@@ -72,7 +72,7 @@ def _from_logs(job: Job, logs: Logs) -> Diagnosis:
     finding.operations = finding.operations or (fault.operations if fault else []) or crashes.operations(logs)
     if not finding.waiting and fault:
         finding.waiting = [rank for rank in fault.waiting if rank not in finding.culprits]
-    if finding.kind != "device" and (device := gpus.find(logs)):
+    if finding.kind != "device" and device:
         finding.advice.append(f"Check whether the job used that device then: {device.headline}.")
     if finding.kind != "device" and not (finding.kind == "exited" and finding.culprits):
         finding.advice.append(COLLECT)

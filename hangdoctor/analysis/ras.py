@@ -192,11 +192,10 @@ def _blame(draft: Draft, job: Job, differences: list[_Difference]) -> None:
     confidence: Confidence = "likely" if "likely" in support else "possible"
     if (clearest := support.get(confidence)) is None:
         return
-    draft.culprits, draft.confidence = [member.number], confidence
+    draft.blame([member.number], confidence)
     draft.involved.add(member.number)
     missed = f"{clearest.operation} #{clearest.cohorts[0][0] + 1}"
     draft.headline = f"{member.name} has not launched NCCL {missed}, which its peers have; {draft.headline}"
-    draft.evidence = [line for line in draft.evidence if "is blamed" not in line]
     draft.evidence.append(
         f"{words.capital(member.name)} is ahead in no communicator, and its native stacks show no wait in CUDA, "
         "NCCL or MPI."

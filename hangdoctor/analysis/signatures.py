@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from hangdoctor.model.operations import UNNAMED, Operation, Tensor
+from hangdoctor.model.operations import SYNCHRONISING, UNNAMED, Operation, Tensor
 
 _FAMILIES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
-_SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 _BITS = re.compile(r"[a-z]+(\d+)")
 
 
@@ -21,7 +20,7 @@ def family(name: str) -> str:
 def needs_everyone(operation: Operation) -> bool:
     """It cannot end anywhere before every member has entered it."""
     is_empty = bool(operation.inputs) and not any(tensor.elements for tensor in operation.inputs or ())
-    return family(operation.name) in _SYNCHRONISING and not is_empty
+    return family(operation.name) in SYNCHRONISING and not is_empty
 
 
 def element_bytes(dtype: str) -> int:

@@ -104,7 +104,7 @@ class ServerWatch:
 
     def _tick(self) -> Iterator[Event]:
         now_s, served = time.monotonic(), self._endpoint.served()
-        progress, silent_s = served.progress, (served.observed_ns - served.answered_ns) / 1e9
+        progress, silent_s = served.progress, served.silent_s
         self._history.observe_progress(progress.advanced_ns, progress.pending_since_ns if progress.pending else 0, 0)
         was_silent, self._is_silent = self._is_silent, silent_s >= self._stall_after_s
         if self._is_silent != was_silent:

@@ -62,15 +62,16 @@ class Gpu(Struct, omit_defaults=True):
         return f"GPU {self.index}" if self.index is not None else f"the GPU at {self.bus}"
 
     @property
+    def is_busy_at_low_power(self) -> bool:
+        if not (self.power_w and self.power_limit_w):
+            return False
+        return (self.busy_percent or 0) >= _SPINNING_BUSY and self.power_w <= self.power_limit_w * _SPINNING_POWER_SHARE
+
+    @property
     def is_spinning(self) -> bool:
         """A kernel runs and does next to nothing, as one does that waits for a peer."""
-        if None in (self.busy_percent, self.memory_busy_percent) or not (self.power_w and self.power_limit_w):
-            return False
-        return (
-            (self.busy_percent or 0) >= _SPINNING_BUSY
-            and (self.memory_busy_percent or 0) <= _SPINNING_MEMORY_BUSY
-            and self.power_w <= self.power_limit_w * _SPINNING_POWER_SHARE
-        )
+        memory = self.memory_busy_percent
+        return self.is_busy_at_low_power and memory is not None and memory <= _SPINNING_MEMORY_BUSY
 
     @property
     def state(self) -> str:

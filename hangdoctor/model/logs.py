@@ -44,6 +44,9 @@ class Position(Struct, frozen=True, array_like=True):
     file: int
     order: int
 
+    def precedes(self, other: "Position") -> bool:
+        return self.file == other.file and self.order < other.order
+
 
 class Timeout(Struct, omit_defaults=True):
     """An operation that torch's NCCL watchdog gave up on."""

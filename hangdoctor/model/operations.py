@@ -9,6 +9,7 @@ OperationState = Literal["blocked", "issued", "finished", "failed", "unknown"]
 """`blocked`: a thread is inside the call or its wait. `issued`: not finished, and no thread is seen waiting."""
 
 POINT_TO_POINT = ("send", "recv")
+SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 UNNAMED = "collective"
 """The name of an operation that only the backend's counter revealed."""
 

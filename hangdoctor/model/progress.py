@@ -50,3 +50,11 @@ class Served(Struct, omit_defaults=True):
     """How long a healthy engine's figures may stand still."""
     refuses: bool = False
     """It fails at once, which unlike silence is no sign of a hang."""
+
+    @property
+    def name(self) -> str:
+        return f"the metrics of {self.engine}"
+
+    @property
+    def silent_s(self) -> float:
+        return (self.observed_ns - self.answered_ns) / 1e9

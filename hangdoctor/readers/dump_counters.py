@@ -5,13 +5,12 @@ The counters of `pg_status` tell, but they are keyed by an id that is local to t
 
 from collections.abc import Iterator
 
-from hangdoctor.model.operations import POINT_TO_POINT, Group
+from hangdoctor.model.operations import POINT_TO_POINT, SYNCHRONISING, Group
 from hangdoctor.readers.flight_recorder import Dump, Status
 
 Views = dict[int, tuple[Dump, dict[str, Group]]]
 """By rank: its dump, and its groups by name."""
 
-_NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 _FAR_AHEAD = 64
 _ABORTED = 1  # an operation that timed out may be retired like one that finished
 
@@ -70,14 +69,14 @@ def fill_in(views: Views) -> None:
         ids, entries = _ids_by_name(dump), dump.entries
         unclaimed = [status for key, status in dump.status.items() if key not in ids.values()]
         oldest = {e[0].group: e[2] for e in reversed(entries) if e[0].name not in POINT_TO_POINT}
-        listed = {entry[0].group for entry in entries}
+        listed, lists_finished = {entry[0].group for entry in entries}, any(entry[5] for entry in entries)
         for name, view in own.items():
             seen, status = survey[name, view.members], dump.status.get(ids.get(name, -1))
             if name not in listed and not dump.is_whole:
                 _place(view, seen, status, unclaimed)
             elif status and seen.counters_are_positions:
                 view.completed = max(0, status.last_completed_collective)
-            elif not any(entry[5] for entry in entries):  # it leaves out what has finished
+            elif not lists_finished:
                 view.completed = oldest.get(name, view.issued + 1) - 1
 
 
@@ -88,7 +87,7 @@ def contradictions(views: Views) -> Iterator[tuple[int, int]]:
         finished = {
             call.group: seq
             for call, _, seq, _, _, is_over in dump.entries
-            if is_over and call.name.startswith(_NEEDS_EVERYONE)
+            if is_over and call.name.startswith(SYNCHRONISING)
         }
         for name, view in own.items():
             # A root may get a few broadcasts ahead, so a bare counter takes a wide margin.

@@ -1,6 +1,6 @@
 """Merges the stacks that several ranks share."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from hangdoctor.model.blame import Blame
@@ -67,12 +67,12 @@ def _order(process: Process) -> tuple[bool, int]:
     return process.rank is None, process.rank or 0
 
 
-def merge_stacks(snapshot: Snapshot, culprits: Blame | Collection[int], full: bool) -> list[MergedStack]:
-    """Culprits, which may be given by pid, come first. In brief, only threads at work and a culprit's own code."""
+def merge_stacks(snapshot: Snapshot, culprits: Blame, full: bool) -> list[MergedStack]:
+    """Culprits come first. In brief, only threads at work and a culprit's own code."""
     shared: dict[tuple[bool, str, Frames, tuple[str, ...]], list[Process]] = {}
     others, parents = [], {(rank.host, rank.pid): rank for rank in snapshot.ranks}
     for process in snapshot.processes:
-        guilty = process in culprits if isinstance(culprits, Blame) else process.pid in culprits
+        guilty = process in culprits
         for name, frames, native in _threads(process, guilty, full):
             thread = f', thread "{name}"' if name else ""
             if process.role == "rank":

@@ -96,7 +96,7 @@ def _rows(diagnosis: Diagnosis, snapshot: Snapshot) -> Iterator[_Row]:
     )
     yield _Row("hangdoctor", list(_verdicts(diagnosis, now_ns)), [])
     if served:
-        yield _Row(f"the metrics of {served.engine}", [], served.history)
+        yield _Row(served.name, [], served.history)
     room = max(16, _MAX_SLICES // max(1, len(processes)))
     for process in processes:
         name = process.name + (f" on {process.host}" if process.host else "") + f", {blame.word}" * (process in blame)

@@ -75,7 +75,7 @@ _MEANINGS: dict[AlarmKind, _Meaning] = {
     "warning": _Meaning("got a warning from NCCL"),
 }
 _FOLLOWING: tuple[AlarmKind, ...] = ("mismatch", "network", "rendezvous", "timeout", "lost peer", "backend error")
-HANGS: tuple[AlarmKind, ...] = ("timeout", "engine timeout", "stuck watchdog", "rendezvous")
+_HANGS: tuple[AlarmKind, ...] = ("timeout", "engine timeout", "stuck watchdog", "rendezvous")
 _STATUS = re.compile(r"status=(?:\w+\()?(\d+)|with error (\d+)")
 _STATUSES = {"5": "a flush after an earlier error", "12": "retries exhausted", "13": "the receiver was never ready"}
 _RESULTS = {1: "CUDA error", 2: "system error", 3: "internal error", 5: "invalid usage", 6: "remote error"}
@@ -86,6 +86,18 @@ def complaints(logs: Logs) -> list[tuple[Writer, Position]]:
     """All that a process logs because of another."""
     alarms = [(alarm.writer, alarm.position) for alarm in logs.alarms if alarm.kind in _FOLLOWING]
     return alarms + [(timeout.writer, timeout.position) for timeout in logs.timeouts]
+
+
+def victims(logs: Logs) -> list[int]:
+    return ranks_of(writer for writer, _ in complaints(logs))
+
+
+def stops(logs: Logs) -> list[Position]:
+    return [alarm.position for alarm in logs.alarms if alarm.kind == "job stopped"]
+
+
+def shows_a_hang(logs: Logs) -> bool:
+    return bool(logs.timeouts or logs.dump_signals) or any(alarm.kind in _HANGS for alarm in logs.alarms)
 
 
 def _by_kind(logs: Logs) -> Iterator[tuple[_Meaning, list[Alarm]]]:
@@ -120,34 +132,26 @@ def observe(logs: Logs) -> Iterator[str]:
     yield from (meaning.reading for meaning, _ in kinds if meaning.reading and not meaning.kind)
 
 
-def was_stopped_before(logs: Logs, position: Position) -> bool:
-    stops = (alarm.position for alarm in logs.alarms if alarm.kind == "job stopped")
-    return any(stop.file == position.file and stop.order < position.order for stop in stops)
-
-
 def _find(logs: Logs, kinds: tuple[AlarmKind, ...] | None) -> Finding | None:
     for meaning, alarms in _by_kind(logs):
         first = alarms[0]
-        if not meaning.kind or (kinds and first.kind not in kinds) or was_stopped_before(logs, first.position):
+        earlier = {alarm.kind for alarm in logs.alarms if alarm.position.precedes(first.position)}
+        if not meaning.kind or (kinds and first.kind not in kinds) or "job stopped" in earlier:
             continue
         # Whoever is still joining when a peer gives up fails there too.
-        if first.kind == "rendezvous" and any(a.kind == "timeout" and _precedes(a, first) for a in logs.alarms):
+        if first.kind == "rendezvous" and "timeout" in earlier:
             continue
         doubt = "; the logs name no culprit" if meaning.kind == "undecided" else ""
         return Finding(
             kind=meaning.kind,
             confidence="possible" if meaning.kind == "undecided" else "likely",
             culprits=[],
-            waiting=ranks_of(writer for writer, _ in complaints(logs)),
+            waiting=victims(logs),
             headline=f"{_subject(alarms)} {meaning.verb}{doubt}",
             evidence=[meaning.reading] if meaning.reading else [],
             advice=[meaning.advice] if meaning.advice else [],
         )
     return None
-
-
-def _precedes(alarm: Alarm, other: Alarm) -> bool:
-    return alarm.position.file == other.position.file and alarm.position.order < other.position.order
 
 
 def find_mismatch(logs: Logs) -> Finding | None:

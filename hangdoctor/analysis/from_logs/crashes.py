@@ -43,7 +43,7 @@ def _is_own(error: RaisedError) -> bool:
 
 def _own_crashes(logs: Logs) -> list[_Crash]:
     """Each rank's last word, unless it also complained of a peer."""
-    victims = set(ranks_of(writer for writer, _ in alarms.complaints(logs)))
+    victims = set(alarms.victims(logs))
     victims |= set(ranks_of(traceback.writer for traceback in logs.tracebacks if not _is_own(traceback.error)))
     crashes = {
         alarm.writer.rank: _Crash(alarm.writer, alarm.position, f"had a {alarm.text}", alarm.text)
@@ -56,10 +56,6 @@ def _own_crashes(logs: Logs) -> list[_Crash]:
         crashes[traceback.writer.rank] = _Crash(traceback.writer, traceback.position, what, (error.type, frame), frame)
     own = [crash for rank, crash in crashes.items() if rank is not None and rank not in victims]
     return sorted(own, key=lambda crash: (crash.position.file, crash.position.order))
-
-
-def _waiters(logs: Logs, culprits: list[int]) -> list[int]:
-    return sorted(set(ranks_of(writer for writer, _ in alarms.complaints(logs))).difference(culprits))
 
 
 def operations(logs: Logs) -> list[OperationSummary]:
@@ -78,7 +74,7 @@ def _exited(logs: Logs, writers: list[Writer], confidence: Confidence, what: str
         confidence=confidence,
         culprits=culprits,
         culprit_pids=pids_of([*writers, *(end.writer for end in logs.exits if end.writer.rank in culprits)]),
-        waiting=_waiters(logs, culprits),
+        waiting=[rank for rank in alarms.victims(logs) if rank not in culprits],
         headline=f"{name_writers(writers)} {what}",
         evidence=[why],
         advice=[advice],
@@ -87,11 +83,10 @@ def _exited(logs: Logs, writers: list[Writer], confidence: Confidence, what: str
 
 def _killed(logs: Logs) -> Finding | None:
     """People kill a job that hangs, and a rank can crash while it is torn down after a timeout."""
-    victims = ranks_of(writer for writer, _ in alarms.complaints(logs))
+    victims = alarms.victims(logs)
     ends = [end for end in logs.exits if end.signal in _OWN_SIGNALS and not end.was_told_to]
     ends = [end for end in ends if end.writer.rank not in victims and (end.is_first or end.signal != "SIGKILL")]
-    has_hung = logs.timeouts or logs.dump_signals or any(a.kind in (*alarms.HANGS, "job stopped") for a in logs.alarms)
-    if not ends or has_hung or len({end.signal for end in ends}) > 1:
+    if not ends or alarms.shows_a_hang(logs) or alarms.stops(logs) or len({end.signal for end in ends}) > 1:
         return None
     if ends[0].signal == "SIGKILL" and sum(end.signal == "SIGKILL" and not end.was_told_to for end in logs.exits) > 1:
         return None  # a whole node or job was killed, or torchrun's own kills are not in the excerpt
@@ -106,8 +101,7 @@ def _killed(logs: Logs) -> Finding | None:
 
 def _raised(logs: Logs) -> Finding | None:
     first_complaint: dict[int, int] = {}
-    stops = [alarm.position for alarm in logs.alarms if alarm.kind == "job stopped"]
-    for position in [*(position for _, position in alarms.complaints(logs)), *stops]:
+    for position in [*(position for _, position in alarms.complaints(logs)), *alarms.stops(logs)]:
         first_complaint[position.file] = min(position.order, first_complaint.get(position.file, position.order))
     own = _own_crashes(logs)
     early = [crash for crash in own if crash.position.order < first_complaint.get(crash.position.file, 1 << 62)]
@@ -152,7 +146,7 @@ def find_failure(logs: Logs) -> Finding | None:
     """The job failed, and nothing says more."""
     ends = sorted((end for end in logs.exits if end.status or end.signal), key=lambda end: not end.is_first)
     uncaught = [t for t in logs.tracebacks if _shows_failure(t.error)]
-    if any(alarm.kind == "job stopped" for alarm in logs.alarms) or not (ends or uncaught):
+    if alarms.stops(logs) or not (ends or uncaught):
         return None
     if uncaught:
         what = f"{name_writers(traceback.writer for traceback in uncaught)} raised an error"
@@ -173,7 +167,7 @@ def _describe(same: list[Traceback]) -> str:
 
 
 def _observe_exits(logs: Logs, culprits: list[int]) -> Iterator[str]:
-    victims = ranks_of(writer for writer, _ in alarms.complaints(logs))
+    victims = alarms.victims(logs)
     for end in [end for end in logs.exits if end.is_first][:2]:
         role = "That is only the first end that it saw"
         if end.writer.rank in victims and end.writer.rank not in culprits:

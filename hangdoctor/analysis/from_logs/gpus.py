@@ -13,7 +13,6 @@ from hangdoctor.model.ranges import fold
 
 _NAME = re.compile(r"name=([^,<]{1,40}),")
 _ROW_REMAPPED = 63
-_BUSY_PERCENT, _LOW_POWER_SHARE = 95, 0.5
 _MAX_SHOWN = 4
 
 
@@ -45,9 +44,7 @@ def _describe(series: XidSeries) -> str:
 
 def _may_spin(gpu: Gpu) -> bool:
     """The table has no figure for memory activity."""
-    if gpu.memory_busy_percent is not None or not (gpu.power_w and gpu.power_limit_w):
-        return gpu.is_spinning
-    return (gpu.busy_percent or 0) >= _BUSY_PERCENT and gpu.power_w <= gpu.power_limit_w * _LOW_POWER_SHARE
+    return gpu.is_busy_at_low_power if gpu.memory_busy_percent is None else gpu.is_spinning
 
 
 def _name(gpus: list[Gpu]) -> str:

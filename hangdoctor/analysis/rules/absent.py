@@ -39,11 +39,8 @@ def _claims_on(graph: WaitGraph, rank: Rank) -> list[Wait]:
 
 def _has_queued_it(graph: WaitGraph, rank: Rank) -> bool:
     queued = {(rank.groups.get(op.group), op.seq) for op in rank.process.operations if op.queued}
-    return (
-        any(w.operation and (w.group, w.operation.seq) in queued for w in graph.waits_on([rank.number]))
-        if queued
-        else False
-    )
+    waits = graph.waits_on([rank.number]) if queued else ()
+    return any(wait.operation and (wait.group, wait.operation.seq) in queued for wait in waits)
 
 
 def sinks(graph: WaitGraph) -> dict[int, list[Wait]]:

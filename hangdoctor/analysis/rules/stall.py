@@ -49,7 +49,7 @@ def _is_warming_up(job: Job, ledger: Ledger) -> bool:
 def gauge_is_stale(job: Job, ledger: Ledger) -> bool:
     """Metrics say that work is pending, and every process stands where a plugin knows it to be idle."""
     served, members = job.snapshot.served, [m for m in job.members.values() if not m.process.front_end]
-    if ledger.member or not served or served.answered_ns < served.observed_ns or not members:
+    if ledger.member or not served or served.silent_s > 0 or not members:
         return False
     return all(any(s.idle for s in m.process.stacks) and not m.process.stopped_by for m in members)
 
@@ -88,7 +88,7 @@ def _with_pending_work(graph: WaitGraph, ledger: Ledger) -> Draft:
     left = [rank for rank in job.ranks.values() if rank.has_ended and rank not in members]
     suspicion = suspects.find_suspects(graph, [member for member in members if member not in advancing])
     served = None if ledger.member else job.snapshot.served
-    silent_s = (served.observed_ns - served.answered_ns) / 1e9 if served else 0.0
+    silent_s = served.silent_s if served else 0.0
     if silent_s > ledger.stalled_s - ledger.patience_s:  # what it got done meanwhile is unknown
         suspicion = None
         symptom = f"the server stopped answering with {words.count(pending, 'request')} pending"

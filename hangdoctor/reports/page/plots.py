@@ -81,7 +81,7 @@ def _sources(snapshot: Snapshot, blame: Blame) -> Iterator[_Source]:
         if recorded := [process for process in processes if process.history]:
             yield _Source(name_processes(recorded), not is_innocent, [(p.observed_ns, p.history) for p in recorded])
     if served := snapshot.served:
-        yield _Source(f"the metrics of {served.engine}", False, [(served.observed_ns, served.history)])
+        yield _Source(served.name, False, [(served.observed_ns, served.history)])
 
 
 def _sample(readings: Readings, now_ns: int, span_ns: int) -> Samples:
