@@ -213,6 +213,10 @@ class JobWatch:
         if not self._is_news(incident.diagnosis):
             self._refuted_ns = time.time_ns()
             return
+        # Ranks that are told to stop together die one by one, so an end during the look calls for another.
+        is_unproven_end = any(finding.kind == "exited" and finding.confidence != "proven" for finding in findings)
+        if is_unproven_end and any(rank.exit.ending() for rank in self.watched if not rank.has_ended):
+            return
         # Only a native stack shows what holds a GIL or a step, and it costs a pause, so it waits for the verdict.
         culprits = {pid: finding.kind for finding in findings for pid in finding.culprit_pids}
         live = (process for process in snapshot.watched if process.pid in culprits and not process.ending)
