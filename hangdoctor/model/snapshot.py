@@ -8,6 +8,7 @@ from hangdoctor.model.code import Frame, Frames, Hotspot, RaisedError, SourceLin
 from hangdoctor.model.conditions import Pressure, Thread
 from hangdoctor.model.hardware import Hardware
 from hangdoctor.model.logs import Logs
+from hangdoctor.model.nodes import Launch, Silence
 from hangdoctor.model.operations import Group, Link, Operation, SetupCall
 from hangdoctor.model.progress import Counters, Progress, Served
 from hangdoctor.model.ras import RasReport
@@ -194,6 +195,9 @@ class Snapshot(Struct, omit_defaults=True):
     """The files that it was made from, where those are not one bundle."""
     later_endings: dict[int, Ending] = {}
     """By pid: how the processes ended, if the job never recovered."""
+    launch: Launch | None = None
+    """Set where the job spans nodes."""
+    silences: list[Silence] = []
 
     @property
     def ranks(self) -> list[Process]:

@@ -1,0 +1,1 @@
+"""Joins the coordinators of a job's nodes, so that the job gets one verdict."""
