@@ -16,7 +16,7 @@ from hangdoctor.collectors import plugins
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.progress import Counters, Progress, Served
-from hangdoctor.plugin import Metrics
+from hangdoctor.plugin.description import Metrics
 
 _TIMEOUT_S = 8.0
 _MAX_BYTES = 32 << 20
