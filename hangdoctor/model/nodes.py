@@ -18,6 +18,8 @@ class Silence(Struct, omit_defaults=True):
     knock: Knock = "not tried"
     was_relayed: bool = False
     """It could be heard only through a node that is silent too, so its own silence tells nothing."""
+    failed: tuple[int, ...] = ()
+    """Its ranks that had ended badly by its last word."""
 
 
 class Launch(Struct, frozen=True):
@@ -26,3 +28,5 @@ class Launch(Struct, frozen=True):
     job: str
     attempt: str = ""
     """Differs after a restart. Empty where the node never reached the others."""
+    incident: int = 0
+    """Numbers the looks that the nodes took together. 0 if the node looked alone."""
