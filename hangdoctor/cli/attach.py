@@ -1,6 +1,7 @@
 """`hangdoctor attach`."""
 
 import json
+import os
 import signal
 import sys
 import time
@@ -80,6 +81,8 @@ def _take_with_metrics(attachment: "Attachment", url: str, watch_s: float, keep_
 
 @click.command()
 @click.argument("pids", metavar="[PID]...", type=int, nargs=-1)
+@click.option("--auto", is_flag=True, help="Take the one job on this node. For srun, pdsh and kubectl exec.")
+@click.option("--match", metavar="TEXT", help="As --auto, among the jobs that have this in their command line.")
 @out_option
 @json_option
 @click.option(
@@ -96,6 +99,8 @@ def _take_with_metrics(attachment: "Attachment", url: str, watch_s: float, keep_
 @nccl_ras_option
 def attach(
     pids: tuple[int, ...],
+    auto: bool,
+    match: str | None,
     out: str,
     as_json: bool,
     watch: float,
@@ -106,7 +111,7 @@ def attach(
 ) -> None:
     """Diagnose a running job from outside, with no restart and nothing injected.
 
-    Give the pid of the launcher or of any rank. With no pid, lists the jobs on this host.
+    Give the pid of the launcher or of any rank, or --auto. With neither, lists the jobs on this host.
     Exits 0 for no fault, 3 for a fault and 1 for an error.
     """
     require_linux("attach")
@@ -115,18 +120,23 @@ def attach(
         watch = max(seconds("--watch", watch), _SHORTEST_WATCH_S)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    if metrics and not pids:
+    auto = auto or match is not None
+    if auto and pids:
+        raise click.UsageError("--auto and --match take the place of a pid; give one or the other")
+    if metrics and not (pids or auto):
         raise click.UsageError("--metrics needs the pid of the server too")
-    if not pids:
+    if not (pids or auto):
         _list_jobs(as_json)
         return
     from hangdoctor.collectors.discovery import Host
-    from hangdoctor.coordinator.attachment import Attachment, find_job
+    from hangdoctor.coordinator.attachment import Attachment, find_job, find_only_job
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        attachment = Attachment(host := Host(), find_job(host, pids, is_server=bool(metrics)), _show_progress)
+        host, slurm_job = Host(), os.environ.get("SLURM_JOB_ID")
+        job = find_only_job(host, match or "", slurm_job) if auto else find_job(host, pids, is_server=bool(metrics))
+        attachment = Attachment(host, job, _show_progress)
     except InputError as error:
         raise Failure(error) from None
     if metrics:

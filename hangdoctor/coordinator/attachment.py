@@ -1,14 +1,17 @@
 """`hangdoctor attach`: watches a running job from outside for a moment, and takes its snapshot."""
 
 import contextlib
+import platform
 import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import psutil
+
 from hangdoctor.analysis.diagnose import diagnose
-from hangdoctor.collectors import cold_roles, live_journals, procfs, profile
+from hangdoctor.collectors import cold_roles, live_journals, procfs, profile, rank_clues
 from hangdoctor.collectors.cold_history import credit_unseen_partners, without_destroyed_groups
 from hangdoctor.collectors.cold_process import ColdProcess
 from hangdoctor.collectors.deadline import Unavailable, gather
@@ -57,6 +60,32 @@ def find_job(host: Host, pids: Sequence[int], is_server: bool = False) -> list[S
             raise InputError(f"process {pid} has several jobs under it; give the pid of one, such as {examples}")
         chosen |= {process.pid: process for job in found for process in job}
     return list(chosen.values())
+
+
+def find_only_job(host: Host, match: str, slurm_job: str | None) -> list[Seen]:
+    """For a command that runs on every node, and so can name no pid."""
+    # What started this command may have the variables of a rank too, as under srun.
+    ours = {parent.pid for parent in psutil.Process().parents()}
+
+    def is_matched(job: list[Seen]) -> bool:
+        launchers = (up for up in host.ancestors(job[0]) if up.is_launcher)
+        return any(match in " ".join(seen.command) for seen in (*job, *launchers))
+
+    jobs = [job for job in host.jobs() if any(seen.pid not in ours for seen in job) and is_matched(job)]
+    if slurm_job:  # a node may be shared
+        jobs = [job for job in jobs if any(seen.environment.get("SLURM_JOB_ID") == slurm_job for seen in job)]
+    # Not the notebook beside it, which has only imported torch.
+    jobs = [job for job in jobs if job[1:] or rank_clues.from_environment(job[0].environment)] or jobs
+    if len(jobs) == 1:
+        return [seen for seen in jobs[0] if seen.pid not in ours]
+    if jobs:
+        pids = ", ".join(str(job[0].pid) for job in jobs[:5])
+        raise InputError(f"{len(jobs)} jobs run on {platform.node()}, with pids {pids}; choose one with --match TEXT")
+    which = (f" with {match!r} in its command" if match else "") + (f" in Slurm job {slurm_job}" if slurm_job else "")
+    raise InputError(
+        f"no torch or MPI job{which} is to be seen on {platform.node()}; "
+        "`hangdoctor attach` lists the jobs, and `hangdoctor check` says what to grant"
+    )
 
 
 def _title(seen: Seen) -> str:

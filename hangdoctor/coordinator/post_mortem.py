@@ -8,8 +8,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from hangdoctor.bundle.merge import merge
 from hangdoctor.bundle.reader import read_bundle
 from hangdoctor.bundle.recognition import is_bundle
+from hangdoctor.coordinator import matching
+from hangdoctor.coordinator.pieces import Piece
 from hangdoctor.journal.layout import MAGIC
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.snapshot import Gap, Input, Process, Snapshot
@@ -29,6 +32,8 @@ _OUTDATED_NS = 3600 * 10**9
 
 Progress = Callable[[int, int], None]
 """Takes the bytes read, and the bytes in all."""
+Source = tuple[list[Input], Callable[[], list[Snapshot]]]
+"""A bundle or a folder of journals, and what reads the launches in it."""
 
 
 def _is_text(head: bytes) -> bool:
@@ -41,6 +46,23 @@ def _read_journals(folder: Path) -> list[Snapshot]:
     from hangdoctor.collectors.journal_folder import read_folder  # slow to import, and rarely needed
 
     return read_folder(folder)
+
+
+def _set_skipped(inputs: list[Input], why: str) -> None:
+    for noted in inputs:
+        noted.skipped = why
+
+
+def _pieces(source: Source) -> list[Piece]:
+    """The newest first."""
+    inputs, read = source
+    try:
+        launches = read()
+    except InputError as error:
+        _set_skipped(inputs, str(error))
+        return []
+    starts = [f"{number} of {len(launches)}" if launches[1:] else "" for number in range(len(launches))]
+    return [Piece(snapshot, inputs, start) for snapshot, start in zip(launches, starts, strict=True)][::-1]
 
 
 class _Intake:
@@ -104,25 +126,34 @@ class _Intake:
             raise InputError("nothing in it tells of a distributed job")
         return True
 
-    def _own_evidence(self) -> list[Snapshot]:
-        """The newest bundle, or else the newest folder of journals: one snapshot for each launch in it."""
-        journals = sorted(self._journals.items(), key=lambda item: max(map(_started, item[1][1]), default=""))
+    def _sources(self) -> list[Source]:
+        """The newest first, and bundles before journals."""
+        journals = sorted(self._journals.values(), key=lambda folder: max(map(_started, folder[1]), default=""))
         for modified_ns, old, path in self._bundles:
             if path not in self._given and 0 < modified_ns < self._newest_ns - _OUTDATED_NS:
                 old.skipped = "it is over an hour older than the logs or dumps; name it to have it read"
         bundles = sorted((bundle for bundle in self._bundles if not bundle[1].skipped), key=lambda bundle: bundle[0])
-        choices = [(noted, partial(_read_journals, place)) for _, (place, noted) in journals if noted]
-        choices += [([noted], partial(lambda path: [read_bundle(path)], path)) for _, noted, path in bundles]
-        found: list[Snapshot] = []
-        for noted, read in reversed(choices):
-            try:
-                why = "newer evidence was read; `hangdoctor compare` takes several bundles" if found else ""
-                found = found or read()
-            except InputError as error:
-                why = str(error)
-            for each in noted:
-                each.skipped = why
-        return found
+        sources: list[Source] = [(noted, partial(_read_journals, place)) for place, noted in journals if noted]
+        sources += [([noted], partial(lambda path: [read_bundle(path)], path)) for _, noted, path in bundles]
+        return sources[::-1]
+
+    def _own_evidence(self) -> list[Snapshot]:
+        """One snapshot for each launch in the newest source, with what other nodes have of the same launch."""
+        newest: list[Piece] = []
+        others: list[Piece] = []
+        for source in self._sources():
+            if newest and all(piece.is_whole for piece in newest):
+                _set_skipped(source[0], matching.NEWER)
+            else:
+                (others if newest else newest).extend(_pieces(source))
+        choices = [([piece], {}) if piece.is_whole else matching.choose([piece, *others]) for piece in newest[::-1]]
+        for _, left_out in choices:
+            for piece, why in left_out.items():
+                _set_skipped(piece.inputs, why)
+        for piece in (piece for chosen, _ in choices for piece in chosen):
+            _set_skipped(piece.inputs, "")
+        parts = ([piece.snapshot for piece in chosen] for chosen, _ in choices)
+        return [merge(snapshots) if snapshots[1:] else snapshots[0] for snapshots in parts]
 
     def _add_dumps(self, snapshot: Snapshot, ranks: list[Process]) -> None:
         """To a bundle or journals they add only the ranks of other nodes."""
