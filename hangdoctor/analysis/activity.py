@@ -83,7 +83,11 @@ def _is_blocked_on_a_peer(job: Job, rank: Rank, stack: Stack | None) -> bool:
     thread = rank.process.thread_of(stack)
     if thread is None or thread.blocker is None or thread.blocker.kind not in ("file lock", "full pipe"):
         return False
-    peers = {other.process.pid for other in job.ranks.values() if other is not rank}
+    peers = {
+        other.process.pid
+        for other in job.ranks.values()
+        if other is not rank and job.is_local(rank.process, other.process)
+    }
     return any(holder.pid in peers for holder in thread.blocker.holders)
 
 

@@ -14,9 +14,19 @@ _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _NOTICEABLE_S = 0.5
 
 
-def group_key(view: Group) -> object:
-    """A name alone is not enough: ranks that count groups differently give one name to two."""
-    return view.generation, view.name, view.backend, view.members
+class GroupKeys:
+    """Gives the views of one group one number. The views must outlive it."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[object, int] = {}
+        self._by_identity: dict[int, int] = {}
+
+    def of(self, view: Group) -> int:
+        """A name alone is not enough: ranks that count groups differently give one name to two."""
+        # Views share their tuple of members, and to hash it for each would take quadratic time.
+        if (members := self._by_identity.get(id(view.members))) is None:
+            members = self._by_identity[id(view.members)] = self._numbers.setdefault(view.members, len(self._numbers))
+        return self._numbers.setdefault((view.generation, view.name, view.backend, members), len(self._numbers))
 
 
 def _on_device(process: Process) -> dict[int, Group]:
@@ -25,21 +35,22 @@ def _on_device(process: Process) -> dict[int, Group]:
 
 def settled(processes: list[Process]) -> list[Process]:
     """Only torch's watchdog retires an entry, and it may be stuck or switched off. A dump asks the device."""
-    entered_by_all: dict[object, int] = {}
+    keys, entered_by_all = GroupKeys(), dict[int, int]()
     for process in processes if not all(process.from_dump for process in processes) else ():
-        views = _on_device(process)
-        for op in process.operations if views else ():
-            view = views.get(op.group)
-            if view and view.exact and op.seq and op.state == "finished" and needs_everyone(op):
-                entered_by_all[group_key(view)] = max(entered_by_all.get(group_key(view), 0), op.seq)
-    return [
-        _settle(process, entered_by_all) if _on_device(process) and not process.from_dump else process
-        for process in processes
-    ]
+        groups = {view.id: keys.of(view) for view in process.groups if view.on_device and view.exact}
+        for op in reversed(process.operations) if groups else ():
+            key = groups.get(op.group)
+            if key is None or op.state != "finished" or not op.seq or op.seq <= entered_by_all.get(key, 0):
+                continue
+            if needs_everyone(op):
+                entered_by_all[key] = op.seq
+    return [_settle(process, keys, entered_by_all) for process in processes]
 
 
-def _settle(process: Process, entered_by_all: dict[object, int]) -> Process:
-    views = _on_device(process)
+def _settle(process: Process, keys: GroupKeys, entered_by_all: dict[int, int]) -> Process:
+    if process.from_dump or not (views := _on_device(process)):
+        return process
+    passed = {view.id: entered_by_all.get(keys.of(view), 0) for view in views.values()}
     has_watchdog = not any(process.environment.get(name) == "1" for name in _BLOCKING_WAIT)
     is_fatal = has_watchdog and process.environment.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
 
@@ -48,11 +59,13 @@ def _settle(process: Process, entered_by_all: dict[object, int]) -> Process:
         op = op if is_fatal or not op.timeout_s else replace(op, timeout_s=0.0)
         if view is None or op.state != "issued" or op.queued or op.started_ns or view.foreign:
             return op
-        if view.exact and not op.counted_apart and 0 < (op.seq or 0) < entered_by_all.get(group_key(view), 0):
+        if view.exact and not op.counted_apart and 0 < (op.seq or 0) < passed[view.id]:
             return replace(op, state="finished")
         return op if has_watchdog else replace(op, state="unknown")
 
-    return replace(process, operations=[settle(op) for op in process.operations])
+    return replace(
+        process, operations=[settle(op) if op.state == "issued" or op.timeout_s else op for op in process.operations]
+    )
 
 
 class Halt(NamedTuple):

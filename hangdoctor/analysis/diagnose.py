@@ -17,6 +17,7 @@ from hangdoctor.analysis.rules import (
     frozen,
     init,
     link_mismatch,
+    lost_node,
     mismatch,
     slowdown,
     stall,
@@ -30,8 +31,22 @@ from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Snapshot
 
 # A rule passes over the ranks that an earlier one has explained, so a cause outranks what it leads to.
-_RULES = (init, mismatch, link_mismatch, exited, frozen, deadlock, absent, device, transport, undecided, stall)
+_RULES = (
+    init,
+    mismatch,
+    link_mismatch,
+    exited,
+    frozen,
+    deadlock,
+    absent,
+    device,
+    lost_node,
+    transport,
+    undecided,
+    stall,
+)
 _JUST_NOW_S = 1.0
+_MAX_NAMED = 16
 _REMARKS = {
     Lateness.IDLE: ("waits", "for work, and the ranks behind it for a command"),
     Lateness.WARMING_UP: ("keeps", "others waiting, but is still busy with start-up or compilation"),
@@ -52,6 +67,7 @@ def _drafts(graph: WaitGraph) -> list[Draft]:
             decisions.add_to(draft, graph.job)
             device_evidence.add_to(draft, graph)
             ras.add_to(draft, graph.job)
+            lost_node.add_to(draft, graph.job)
             if draft.holds_up_job:
                 explained |= draft.involved | graph.behind(draft.involved)
     return sorted(drafts, key=lambda draft: draft.onset_ns)
@@ -145,10 +161,11 @@ def _calm(graph: WaitGraph) -> Diagnosis:
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     diagnosis = _judge(job := Job(snapshot))
-    ranks = snapshot.ranks
-    if len(ranks) > 1 and (unknown := [str(process.pid) for process in ranks if process.rank is None]):
+    unknown = [f"{member.process.pid}{member.on_host}" for member in job.engines if member.process.role == "rank"]
+    if unknown and len(snapshot.ranks) > 1:
+        unknown[_MAX_NAMED:] = [f"and {len(unknown) - _MAX_NAMED} more"] if unknown[_MAX_NAMED:] else []
         diagnosis.remarks.append(f"Nothing tells the rank of pid {', '.join(unknown)}.")
-    diagnosis.remarks += aftermath(snapshot)
+    diagnosis.remarks += aftermath(job.snapshot)
     return logs.conclude(job, diagnosis)
 
 

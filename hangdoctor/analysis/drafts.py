@@ -40,6 +40,8 @@ class Draft:
     lasted_s: float = 0.0
     """Where no wait tells."""
     figures: dict[str, float] = field(default_factory=dict)
+    unseen_culprits: list[int] = field(default_factory=list)
+    """Ranks that left no evidence of their own."""
 
     def blame(self, culprits: list[int], confidence: Confidence) -> None:
         """On evidence that its rule did not have, so the rule's word that nobody is blamed goes."""
@@ -103,7 +105,7 @@ def _locations(graph: WaitGraph, draft: Draft) -> list[Location]:
         frames = [standing_frame(graph, rank, draft.group), *(frame for n, frame in draft.places if n == number)]
         frames += [user_frame(rank.frames(calls[number])) for calls in draft.divergences if number in calls]
         shown = number if number >= 0 else None
-        found += [Location(shown, f.file, f.line, f.function, rank.process.pid) for f in frames if f]
+        found += [Location(shown, f.file, f.line, f.function, rank.process.pid, rank.host) for f in frames if f]
     return list(dict.fromkeys(found))
 
 
@@ -199,14 +201,17 @@ def finish(graph: WaitGraph, draft: Draft) -> Finding:
         if draft.kind != "mismatch":
             draft.confidence = "likely" if draft.confidence == "proven" else draft.confidence
             draft.evidence.append("A dump has no time of its own, so this takes it that the job had stopped.")
+    unseen = set(draft.unseen_culprits)
+    lost = (silence for silence in graph.job.snapshot.silences if not unseen.isdisjoint(silence.ranks))
     return Finding(
         kind=draft.kind,
         confidence=draft.confidence,
-        culprits=sorted(number for number in draft.culprits if number >= 0),
+        culprits=sorted(number for number in (*draft.culprits, *draft.unseen_culprits) if number >= 0),
         culprit_pids=[pid for number in sorted(draft.culprits) if (pid := graph.job.members[number].process.pid)],
+        culprit_hosts=graph.job.hosts_of(draft.culprits) | {silence.host: [] for silence in lost},
         waiting=waiting,
         operations=_summarise(graph, [*draft.divergences, *({w.rank.number: w.call} for w in waits)]),
-        locations=_locations(graph, draft),
+        locations=[] if draft.unseen_culprits else _locations(graph, draft),
         headline=draft.headline,
         evidence=_merge_repeats(draft.evidence),
         advice=_merge_repeats(draft.advice),

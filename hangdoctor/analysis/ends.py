@@ -5,6 +5,7 @@ and a victim can be gone before the culprit is.
 """
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,6 +44,8 @@ class End:
     how: str
     """`exception`, `status`, `clean`, `unknown` or a signal's name."""
     standing: Standing = "cause"
+    is_contested: bool = False
+    """Another host had an end that may have come first, and the clocks cannot tell."""
 
     @property
     def was_asked_to_stop(self) -> bool:
@@ -68,24 +71,61 @@ def _read_end(rank: Rank) -> End:
     return End(rank, process.leaving_ns or ending.at_ns, last_alive_ns, how)
 
 
-def _follows_from_another(job: Job, end: End, others: list[End], failed: set[int], overdue: set[int]) -> bool:
+def _doubt_ns(job: Job, one: End, other: End) -> int:
+    return job.clocks.doubt_ns(one.rank.process.host, other.rank.process.host)
+
+
+class _Earliest:
+    """The few ends that matter to whether any came before a given one, as to ask all would take quadratic time."""
+
+    def __init__(self, job: Job, ends: Iterable[End], time_of: Callable[[End], int]) -> None:
+        self._local: dict[str, list[End]] = {}
+        for end in sorted(ends, key=time_of):
+            self._local.setdefault(end.rank.process.host, []).append(end)
+        hosts = sorted(self._local, key=lambda host: time_of(self._local[host][0]) + job.clocks.error_ns(host))
+        self._leaders = [self._local[host][0] for host in hosts[:2]]
+
+    def beside(self, end: End) -> list[End]:
+        return [
+            other for other in (*self._local.get(end.rank.process.host, [])[:2], *self._leaders) if other is not end
+        ]
+
+
+def _follows_from_another(
+    job: Job, end: End, silent: list[End], gone: list[End], failed: set[int], overdue: set[int]
+) -> bool:
+    """`silent` has the others that were the first to give no sign of life, `gone` the first to end badly."""
     error = end.rank.uncaught
     if end.how == "exception" and error:
-        lost_peer = error.type in _LOST_PEER and any(o.last_alive_ns < end.at_ns for o in others)
+        lost_peer = error.type in _LOST_PEER and any(
+            o.last_alive_ns < end.at_ns + _doubt_ns(job, end, o) for o in silent
+        )
         if lost_peer or is_communication_error(error):
             return True
     # torch's watchdog aborts a rank that waits too long, and people kill a job that hangs.
     put_down = end.how == "SIGABRT" or (end.was_killed and job.snapshot.post_mortem)
     if end.rank.number in failed or (put_down and end.rank.number in overdue):
         return True
-    return end.was_killed and any(other.at_ns < end.last_alive_ns for other in others if other.how != "clean")
+    return end.was_killed and any(other.at_ns + _doubt_ns(job, end, other) < end.last_alive_ns for other in gone)
 
 
-def _is_same_fault(end: End, first: End) -> bool:
+def _is_same_fault(end: End, first: End, doubt_ns: int) -> bool:
     mine, theirs = end.rank.uncaught, first.rank.uncaught
     if end.how == first.how == "exception" and mine and theirs:
         return mine.type == theirs.type and mine.frames[:1] == theirs.frames[:1]
-    return end.how == first.how != "status" and end.last_alive_ns <= first.at_ns
+    return end.how == first.how != "status" and end.last_alive_ns <= first.at_ns + doubt_ns
+
+
+def _may_have_led(job: Job, end: End, first: End) -> bool:
+    """It seems to be later only by an estimate of two clocks. The same exception twice is no matter of order."""
+    doubt_ns = _doubt_ns(job, end, first)
+    if not doubt_ns or (end.was_asked_to_stop and not first.was_asked_to_stop):
+        return False
+    if end.how == "exception" and _is_same_fault(end, first, doubt_ns):
+        return False
+    return end.at_ns - first.at_ns <= doubt_ns or (
+        _is_same_fault(end, first, doubt_ns) and end.last_alive_ns > first.at_ns - doubt_ns
+    )
 
 
 def _is_external(together: list[End], ends: list[End], job: Job) -> bool:
@@ -95,7 +135,11 @@ def _is_external(together: list[End], ends: list[End], job: Job) -> bool:
         return False
     if first.was_asked_to_stop and (len(together) > 1 or (first.rank.uncaught and len(ends) == len(job.ranks))):
         return True
-    killed = [end for end in ends if end.was_killed and abs(end.at_ns - first.at_ns) < _ONE_MOMENT_NS]
+    killed = [
+        end
+        for end in ends
+        if end.was_killed and abs(end.at_ns - first.at_ns) < _ONE_MOMENT_NS + _doubt_ns(job, end, first)
+    ]
     if len(killed) < sum(end.how != "clean" for end in ends) or len(ends) < len(job.ranks):
         return False
     # With no status, a launcher's clean-up and a kill of everything look the same.
@@ -111,11 +155,23 @@ def crashed_engines(job: Job) -> list[End]:
 
 def was_meant(job: Job, end: End) -> bool:
     """The job had been told to stop, or had begun to, while this process was still well."""
-    interrupted_ns = job.snapshot.interrupted_ns
-    if interrupted_ns and 0 <= end.at_ns - interrupted_ns < _SHUTDOWN_NS:
+
+    def is_after(host: str, lapse_ns: int) -> bool:
+        doubt_ns = job.clocks.doubt_ns(host, end.rank.process.host)
+        # A crash may be why another node was told to stop.
+        return (-doubt_ns if end.was_killed else doubt_ns) <= lapse_ns < _SHUTDOWN_NS
+
+    own = job.interruptions.get(end.rank.process.host, job.snapshot.interrupted_ns)
+    if own and 0 <= end.at_ns - own < _SHUTDOWN_NS:
         return True
-    others = (member.process for member in job.members.values() if member is not end.rank)
-    return any(0 < end.last_alive_ns - other.stopping_ns < _SHUTDOWN_NS for other in others if other.stopping_ns)
+    if (
+        job.first_interruption
+        and not own
+        and is_after(job.first_interruption[1], end.at_ns - job.first_interruption[0])
+    ):
+        return True
+    others = (member.process for member in job.stopping if member is not end.rank)
+    return any(is_after(other.host, end.last_alive_ns - other.stopping_ns - 1) for other in others)
 
 
 def was_outlived(job: Job, end: End) -> bool:
@@ -126,24 +182,40 @@ def was_outlived(job: Job, end: End) -> bool:
 def judge_ends(job: Job, failed: set[int], overdue: set[int]) -> dict[int, End]:
     """`failed` has the ranks whose last operation failed, `overdue` those that had waited too long."""
     ends = sorted((_read_end(rank) for rank in job.ranks.values() if rank.has_ended), key=lambda end: end.at_ns)
-    engine_gone_ns = min((end.last_alive_ns + _BEAT_NS for end in crashed_engines(job)), default=None)
+    engines = crashed_engines(job)[:1]
+    silent = _Earliest(job, ends, lambda end: end.last_alive_ns)
+    gone = _Earliest(job, (end for end in ends if end.how != "clean"), lambda end: end.at_ns)
     for end in ends:
         if was_meant(job, end):
             end.standing = "external"
-        elif (engine_gone_ns and end.last_alive_ns > engine_gone_ns) or (
-            end.how != "clean" and _follows_from_another(job, end, [o for o in ends if o is not end], failed, overdue)
+        elif any(end.last_alive_ns > e.last_alive_ns + _BEAT_NS + _doubt_ns(job, end, e) for e in engines) or (
+            end.how != "clean"
+            and _follows_from_another(job, end, silent.beside(end), gone.beside(end), failed, overdue)
         ):
             end.standing = "consequence"
     if candidates := [end for end in ends if end.standing == "cause"]:
         first = candidates[0]
         if first.was_asked_to_stop:  # the launcher may have been quicker than a crash was to be seen
-            crashes = (end for end in candidates if not end.was_asked_to_stop and end.last_alive_ns < first.at_ns)
+            crashes = (
+                end
+                for end in candidates
+                if not end.was_asked_to_stop and end.last_alive_ns < first.at_ns + _doubt_ns(job, end, first)
+            )
             first = next(crashes, first)
-        together = [first, *(end for end in candidates if end is not first and _is_same_fault(end, first))]
+        together = [
+            first,
+            *(end for end in candidates if end is not first and _is_same_fault(end, first, _doubt_ns(job, end, first))),
+        ]
         external = _is_external(together, ends, job)
+        rivals = [end for end in candidates if _may_have_led(job, end, first)]
+        causes = {end.rank for end in (*together, *rivals)}
+        is_contested = bool(rivals) or any(
+            first.last_alive_ns + _doubt_ns(job, first, engine) > engine.last_alive_ns + _BEAT_NS for engine in engines
+        )
         for end in ends:
             if external and end.at_ns >= first.at_ns - _ONE_MOMENT_NS and end.how != "clean":
                 end.standing = "external"
-            elif end.standing == "cause" and not any(end is other for other in together):
+            elif end.standing == "cause" and end.rank not in causes:
                 end.standing = "consequence"
+            end.is_contested = is_contested and end.standing == "cause"
     return {end.rank.number: end for end in ends}

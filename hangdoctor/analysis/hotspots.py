@@ -52,4 +52,6 @@ def add_to(finding: Finding, job: Job, first: Rank | None) -> None:
                 f"{words.capital(member.name)} {doing} {share:.0%} of the time at {words.place(frame)}{source}."
             )
             rank = member.number if member.number >= 0 else None
-            finding.locations.append(Location(rank, frame.file, frame.line, frame.function, member.process.pid))
+            finding.locations.append(
+                Location(rank, frame.file, frame.line, frame.function, member.process.pid, member.host)
+            )

@@ -1,11 +1,13 @@
 """A snapshot arranged for the rules: ranks by number, and each group with every member's view of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from msgspec import structs
 
 from hangdoctor.analysis import device_state
+from hangdoctor.analysis.clocks import Clocks
 from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.model.code import Frames, RaisedError, Stack
 from hangdoctor.model.layers import is_own_code
@@ -16,6 +18,7 @@ Site = tuple[tuple[str, int, str], ...]
 """A call site in a form that is equal on every rank that called from there."""
 _SITE_DEPTH = 6  # as deep as the taps record
 _WATCHDOG_LEAD_S = 15.0
+_PIDS_OF_A_HOST = 1 << 32
 
 
 @dataclass(eq=False)
@@ -79,9 +82,11 @@ class SharedGroup:
 
 
 class Rank:
-    """A process that the rules look at. One that has no rank goes by its pid, negated."""
+    """A process that the rules look at. One that has no rank has a negative number."""
 
-    def __init__(self, number: int, process: Process) -> None:
+    def __init__(self, number: int, process: Process, host: str = "") -> None:
+        self.host = host
+        """Empty unless the job spans hosts."""
         # A queue may have a process with no rank at one end, so its messages stay out of the wait-for graph.
         self.queues = {group.id: group for group in process.groups if group.is_queue}
         self.messages = [op for op in process.operations if op.group in self.queues] if self.queues else []
@@ -97,7 +102,11 @@ class Rank:
 
     @property
     def name(self) -> str:
-        return f"rank {self.number}" if self.number >= 0 else self.process.name
+        return f"rank {self.number}" if self.number >= 0 else self.process.name + self.on_host
+
+    @property
+    def on_host(self) -> str:
+        return f" on {self.host}" if self.host else ""
 
     @property
     def awaited_message(self) -> Operation | None:
@@ -189,21 +198,48 @@ class Rank:
 
 class Job:
     def __init__(self, snapshot: Snapshot) -> None:
+        self.clocks = Clocks(snapshot)
+        snapshot = self.clocks.aligned(snapshot)
+        self._counting_from_ns = {node.host: node.counting_from_ns for node in snapshot.nodes}
+        hosts = {host: index for index, host in enumerate(dict.fromkeys(p.host for p in snapshot.watched))}
+        self._spans_hosts = len(hosts.keys() - {""}) > 1 or bool(snapshot.launch)
         self.snapshot, self.source, self.source_text = snapshot, snapshot.source, snapshot.source_text
         self.ranks: dict[int, Rank] = {}
         self.duplicates: list[Rank] = []
         for process in device_state.settled(snapshot.ranks):
             if process.rank is not None:
-                rank = Rank(process.rank, process)
+                rank = self._member(process.rank, process)
                 if self.ranks.setdefault(process.rank, rank) is not rank:
                     self.duplicates.append(rank)
         self._identify_last_rank()
         self.ranks = dict(sorted(self.ranks.items()))
         self.groups = self._share_groups()
-        self.engines = [Rank(-p.pid, p) for p in snapshot.watched if p.role == "engine" or p.rank is None]
+        self.engines = [
+            self._member(-process.pid - hosts[process.host] * _PIDS_OF_A_HOST, process)
+            for process in snapshot.watched
+            if process.role == "engine" or process.rank is None
+        ]
         self.members = self.ranks | {engine.number: engine for engine in self.engines}
+        self.stopping = [member for member in self.members.values() if member.process.stopping_ns]
+        self.interruptions = {node.host: node.interrupted_ns for node in snapshot.nodes if node.interrupted_ns}
+        self.first_interruption = min(((at_ns, host) for host, at_ns in self.interruptions.items()), default=None)
 
-    @property
+    def _member(self, number: int, process: Process) -> Rank:
+        return Rank(number, process, process.host if self._spans_hosts else "")
+
+    def is_local(self, one: Process, other: Process) -> bool:
+        """A pid that one of them knows means the same to the other."""
+        return one.host == other.host or not self.snapshot.nodes
+
+    def hosts_of(self, numbers: Iterable[int]) -> dict[str, list[int]]:
+        """With their pids there. Empty unless the job spans hosts."""
+        hosts: dict[str, list[int]] = {}
+        for member in (self.members[number] for number in sorted(numbers)):
+            if member.host:
+                hosts.setdefault(member.host, []).extend(filter(None, [member.process.pid]))
+        return hosts
+
+    @cached_property
     def world_size(self) -> int:
         return max((rank.process.world_size or 0 for rank in self.ranks.values()), default=0)
 
@@ -211,22 +247,26 @@ class Job:
         """A spawned worker has no rank until it initialises, unless every other rank is taken."""
         if len(self.ranks) + 1 != self.world_size or self.duplicates:
             return
-        kinds = {(rank.process.parent_pid, rank.process.target) for rank in self.ranks.values()}
+        kinds: dict[str, set[tuple[int, str]]] = {}
+        for known in (rank.process for rank in self.ranks.values()):
+            kinds.setdefault(known.host, set()).add((known.parent_pid, known.target))
         candidates = [
             process
             for process in self.snapshot.processes
-            if process.role == "helper" and process.target and kinds == {(process.parent_pid, process.target)}
+            if process.role == "helper"
+            and process.target
+            and kinds.get(process.host) == {(process.parent_pid, process.target)}
         ]
         free = set(range(self.world_size)) - self.ranks.keys()
         if len(candidates) == len(free) == 1:
-            self.ranks[min(free)] = Rank(min(free), candidates[0])
+            self.ranks[min(free)] = self._member(min(free), candidates[0])
 
     def _share_groups(self) -> list[SharedGroup]:
-        shared: dict[object, SharedGroup] = {}
+        keys, shared = device_state.GroupKeys(), dict[object, SharedGroup]()
         for rank in self.ranks.values():
             for view in rank.process.groups:
-                key = device_state.group_key(view) if view.members else (rank.number, view.id)
-                group = shared.setdefault(key, SharedGroup(view))
+                key = keys.of(view) if view.members else (rank.number, view.id)
+                group = shared.get(key) or shared.setdefault(key, SharedGroup(view))
                 group.views[rank.number] = view
                 group.collectives[rank.number] = {}
                 rank.groups[view.id] = group
@@ -240,7 +280,7 @@ class Job:
         return list(shared.values())
 
     def age_s(self, rank: Rank, since_ns: int) -> float:
-        counted_from = self.snapshot.patience.counting_from_ns
+        counted_from = self._counting_from_ns.get(rank.process.host, self.snapshot.patience.counting_from_ns)
         if since_ns > rank.process.observed_ns and counted_from:  # the clock was set back
             since_ns = counted_from
         return max(0.0, (rank.now_ns - max(since_ns, counted_from)) / 1e9)
@@ -264,8 +304,8 @@ class Job:
         return self.snapshot.patience.progress_s or self.snapshot.patience.stall_after_s
 
     def descendants(self, process: Process) -> list[Process]:
-        found = [process]
+        found, local = [process], [other for other in self.snapshot.processes if self.is_local(process, other)]
         for parent in found:
-            children = (p for p in self.snapshot.processes if parent.pid and p.parent_pid == parent.pid)
+            children = (p for p in local if parent.pid and p.parent_pid == parent.pid)
             found += [child for child in children if all(child is not known for known in found)]
         return found[1:]

@@ -71,7 +71,8 @@ def _differences(report: RasReport) -> list[_Difference]:
 
 def _members(job: Job, processes: Iterable[RasProcess]) -> list[Rank]:
     pids = {process.pid_here for process in processes} - {0}
-    return [member for member in job.members.values() if member.process.pid in pids]
+    host = job.snapshot.ras.host if job.snapshot.ras else ""
+    return [m for m in job.members.values() if m.process.pid in pids and host in ("", m.process.host)]
 
 
 def _name(job: Job, processes: list[RasProcess], size: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from hangdoctor.model.aliases import HOST_ALIAS, USER_ALIAS
 
-_HOST_FIELDS = re.compile(r"(?i)(?:^|_)(?:host|node)(?:s|_?names?)?$|master_addr$")
+_HOST_FIELDS = re.compile(r"(?i)(?:^|_)(?:host|node)(?:s|_?names?)?$|master_addr$|^heard_by$")
 _USER_FIELDS = re.compile(r"(?i)(?:^|_)user(?:s|_?names?)?$")
 _NAME = r"[A-Za-z0-9](?:[\w.-]{0,250}[A-Za-z0-9])?"
 _WORD_START = r"(?<![\w.-])"

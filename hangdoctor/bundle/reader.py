@@ -10,6 +10,7 @@ import msgspec
 
 from hangdoctor.bundle import format
 from hangdoctor.model.errors import InputError
+from hangdoctor.model.nodes import Launch
 from hangdoctor.model.snapshot import Process, Snapshot
 
 Member = TypeVar("Member")
@@ -89,6 +90,12 @@ def read_bundle(path: Path) -> Snapshot:
             _read(path, archive, folder + name, Process) for name in dict.fromkeys(manifest.processes)
         ]
     return snapshot
+
+
+def read_launch(path: Path) -> Launch | None:
+    """Without the cost of reading its processes."""
+    with _open(path) as archive:
+        return _read(path, archive, _manifest(path, archive)[0] + format.SNAPSHOT, Snapshot).launch
 
 
 def read_job_output(path: Path) -> str:

@@ -14,9 +14,10 @@ class Blame:
         self.word = "late" if {f.kind for f in naming} == {"straggler"} else "culprit" if is_sure else "suspect"
         self.ranks = {rank for finding in listed for rank in finding.culprits}
         self.pids = {pid for finding in listed for pid in finding.culprit_pids if pid}
+        self._placed = {(host, pid) for f in listed for host, pids in f.culprit_hosts.items() for pid in pids}
 
     def __contains__(self, process: Process) -> bool:
         """By rank where there is one: pids repeat from host to host, and a dump has none."""
         if process.role == "rank" and process.rank is not None:
             return process.rank in self.ranks
-        return process.pid in self.pids
+        return (process.host, process.pid) in self._placed if self._placed else process.pid in self.pids

@@ -38,6 +38,8 @@ class Location(Struct, frozen=True):
     line: int
     function: str
     pid: int = 0
+    host: str = ""
+    """Empty unless the job spans hosts."""
 
 
 class Standing(Struct):
@@ -56,6 +58,8 @@ class Finding(Struct, kw_only=True):
     culprits: list[int]
     culprit_pids: list[int] = []
     """Also of culprits that have no rank."""
+    culprit_hosts: dict[str, list[int]] = {}
+    """Where the job spans hosts: the culprits' hosts, each with their pids there."""
     waiting: list[int] = []
     operations: list[OperationSummary] = []
     locations: list[Location] = []

@@ -50,6 +50,8 @@ class Served(Struct, omit_defaults=True):
     """How long a healthy engine's figures may stand still."""
     refuses: bool = False
     """It fails at once, which unlike silence is no sign of a hang."""
+    host: str = ""
+    """In a merged snapshot, the node that asked."""
 
     @property
     def name(self) -> str:

@@ -45,6 +45,8 @@ class RasReport(Struct, omit_defaults=True):
     dead: list[RasProcess] = []
     is_steady: bool = False
     """Counts differed, so RAS was asked again a moment later, and nothing had changed."""
+    host: str = ""
+    """In a merged snapshot, the node that asked, and whose pids `pid_here` means."""
 
     @property
     def has_unequal_counts(self) -> bool:

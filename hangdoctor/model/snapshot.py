@@ -118,6 +118,8 @@ class Process(Struct, omit_defaults=True):
     pressure: Pressure = field(default_factory=Pressure)
     gpus: list[str] = []
     """The UUIDs of those that it uses, as NVML writes them."""
+    connections: list[int] = []
+    """Digests of some of its TCP connections, each equal at both ends. They tie the parts of one launch together."""
     forked: bool = False
     command: list[str] = []
     environment: dict[str, str] = {}
@@ -147,6 +149,8 @@ class Gap(Struct, frozen=True):
     what: str
     why: str
     pid: int | None = None
+    host: str = ""
+    """Set in a merged snapshot."""
 
 
 class Input(Struct, omit_defaults=True):
@@ -175,6 +179,19 @@ class Patience(Struct, omit_defaults=True):
         return next((budget for budget in budgets if budget), None)
 
 
+class Node(Struct, omit_defaults=True):
+    """In a merged snapshot, what each part said that holds only for its own clock or pids."""
+
+    host: str
+    """Unique in the snapshot. Of several with one name, each has a number added."""
+    hostname: str
+    facts: dict[str, str] = {}
+    interrupted_ns: int = 0
+    counting_from_ns: int = 0
+    progress_from_ns: int = 0
+    later_endings: dict[int, Ending] = {}
+
+
 class Snapshot(Struct, omit_defaults=True):
     processes: list[Process]
     patience: Patience = field(default_factory=Patience)
@@ -198,6 +215,8 @@ class Snapshot(Struct, omit_defaults=True):
     launch: Launch | None = None
     """Set where the job spans nodes."""
     silences: list[Silence] = []
+    nodes: list[Node] = []
+    """Empty unless it was merged from parts."""
 
     @property
     def ranks(self) -> list[Process]:

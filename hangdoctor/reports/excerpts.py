@@ -25,7 +25,7 @@ def _excerpt(snapshot: Snapshot, places: list[Location], is_culprit: bool) -> Ex
     near = sorted(number for number in known if abs(number - place.line) <= _REACH)
     at = near.index(place.line) if place.line in known else None
     shown = [] if at is None else near[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS + 1]
-    who = name_ranks(ranks) if ranks else f"pid {place.pid}"
+    who = name_ranks(ranks) if ranks else f"pid {place.pid}" + (f" on {place.host}" if place.host else "")
     conditions = known[place.line].conditions if shown else ()
     return Excerpt(who, is_culprit, place, [(number, known[number].text) for number in shown], conditions)
 
@@ -33,7 +33,9 @@ def _excerpt(snapshot: Snapshot, places: list[Location], is_culprit: bool) -> Ex
 def excerpts(snapshot: Snapshot, diagnosis: Diagnosis) -> list[Excerpt]:
     alike: dict[tuple[bool, str, int], list[Location]] = {}
     for finding in diagnosis.findings:
+        culprits = set(finding.culprits)
         for place in finding.locations:
-            is_culprit = place.pid in finding.culprit_pids if place.rank is None else place.rank in finding.culprits
+            pids = finding.culprit_hosts.get(place.host, []) if place.host else finding.culprit_pids
+            is_culprit = place.pid in pids if place.rank is None else place.rank in culprits
             alike.setdefault((is_culprit, place.file, place.line), []).append(place)
     return [_excerpt(snapshot, places, key[0]) for key, places in list(alike.items())[:_MAX_EXCERPTS]]

@@ -9,7 +9,7 @@ from hangdoctor.reports.wording import at_most
 
 _SHOWN_ELSEWHERE = {
     *("processes", "patience", "name", "interrupted_ns", "post_mortem", "watched_s", "sources", "host"),
-    *("gaps", "served", "hardware", "inputs", "later_endings"),
+    *("gaps", "served", "hardware", "inputs", "later_endings", "nodes"),
 }
 _TITLES = {"logs": "From the logs", "ras": "From NCCL's RAS"}
 _MAX_ITEMS = 12

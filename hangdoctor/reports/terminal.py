@@ -17,7 +17,7 @@ from hangdoctor.model.snapshot import Snapshot
 from hangdoctor.reports.hardware_words import gpu_lines, link_lines
 from hangdoctor.reports.stacks import merge_stacks
 from hangdoctor.reports.text import printable
-from hangdoctor.reports.wording import CALM, gap_lines, lead
+from hangdoctor.reports.wording import CALM, gap_lines, host_lines, lead
 
 _UNWRAPPED = 100_000  # a line that goes to a log stays one line, for grep
 _MAX_ROWS = 8
@@ -94,7 +94,11 @@ def _parts(diagnosis: Diagnosis, snapshot: Snapshot, bundle: Path | None, full: 
             yield Text()
         yield _verdict(finding, None if index else diagnosis.state)
         yield from _grid(_standings(finding, full))
-        closing = [*_labelled("Why", finding.evidence), *_labelled("Next", finding.advice)]
+        closing = [
+            *_labelled("Host", host_lines(finding)),
+            *_labelled("Why", finding.evidence),
+            *_labelled("Next", finding.advice),
+        ]
     closing += _labelled("Note", diagnosis.remarks)
     if diagnosis.state not in ("healthy", "idle"):
         closing += _labelled("GPUs", gpu_lines(snapshot, full))

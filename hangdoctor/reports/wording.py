@@ -10,6 +10,7 @@ SIGNATURE = "Written by hangdoctor report"
 """Near the start of each file, so that an earlier report can be told from evidence."""
 NO_RECORD = {"never issued": "never issued", "reached": "reached; no record kept", "unknown": "not on record"}
 _LARGEST_WORLD = 1 << 20
+_MAX_HOSTS = 4
 CALM = {
     "healthy": "no rank holds another up",
     "idle": "the job is waiting for work",
@@ -33,13 +34,28 @@ def at_most(lines: Sequence[str], limit: int) -> list[str]:
     return [*lines[:limit], f"and {len(lines) - limit:,} more"] if len(lines) > limit else list(lines)
 
 
+def host_lines(finding: Finding) -> list[str]:
+    """Where the culprits are, if the job spans hosts."""
+    hosts = [
+        host + (f" (pid{'s' * (len(pids) > 1)} {', '.join(at_most(list(map(str, pids)), 8))})" if pids else "")
+        for host, pids in finding.culprit_hosts.items()
+    ]
+    return ["; ".join(at_most(hosts, _MAX_HOSTS))] if hosts else []
+
+
 def gap_lines(snapshot: Snapshot) -> Iterator[str]:
-    ranks = {process.pid: process.rank for process in snapshot.ranks if process.rank is not None and process.pid}
+    known = [process for process in snapshot.ranks if process.pid]
+    ranks = {(host, p.pid): p.rank for p in known for host in ("", p.host) if p.rank is not None}
+    hosts: dict[tuple[str, str], dict[str, None]] = {}
     grouped: dict[tuple[str, str], list[int]] = {}
     for gap in snapshot.gaps:
-        grouped.setdefault((gap.what, gap.why), []).extend([ranks[gap.pid]] if gap.pid in ranks else [])
+        rank = ranks.get((gap.host, gap.pid or 0))
+        grouped.setdefault((gap.what, gap.why), []).extend([] if rank is None else [rank])
+        hosts.setdefault((gap.what, gap.why), {})[gap.host] = None
     for (what, why), affected in grouped.items():
-        yield f"{what}{f' of {name_ranks(affected)}' if affected else ''}: {why}"
+        named = [host for host in hosts[what, why] if host]
+        where = f" on {', '.join(at_most(named, _MAX_HOSTS))}" if 0 < len(named) < len(snapshot.nodes) else ""
+        yield f"{what}{f' of {name_ranks(affected)}' if affected else where}: {why}"
 
 
 def missing_lines(snapshot: Snapshot) -> Iterator[str]:

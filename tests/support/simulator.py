@@ -5,6 +5,8 @@ import random
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.operations import Group, Link, Operation, Tensor
 from hangdoctor.model.snapshot import Ending, Patience, Process, Snapshot
@@ -190,3 +192,27 @@ def simulate(plan):
             processes.append(process)
     chance.shuffle(processes)
     return Snapshot(processes, Patience(120, chosen_by_user=True)), culprit
+
+
+def _skewed(value, by_ns, name=""):
+    """Written apart from the product's own shift, which it is there to check."""
+    if isinstance(value, dict):
+        return {key: _skewed(child, by_ns, str(key)) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [_skewed(child, by_ns) for child in value]
+    return value + by_ns if name.endswith("_ns") and value else value
+
+
+def skewed(snapshot, by_ns):
+    return msgspec.convert(_skewed(msgspec.to_builtins(snapshot), by_ns), Snapshot)
+
+
+def split(snapshot, ranks_a_node, seed, skew_s=5 * 3600, hostname="node-{}"):
+    """The parts that the job's nodes would collect, in random order. Each has its own clock, and pids repeat."""
+    chance, nodes = random.Random(seed), {}
+    for process in sorted(snapshot.processes, key=lambda process: process.rank):
+        node, place = divmod(process.rank, ranks_a_node)
+        nodes.setdefault(node, []).append(msgspec.structs.replace(process, pid=100 + place, host=hostname.format(node)))
+    parts = [msgspec.structs.replace(snapshot, processes=processes) for processes in nodes.values()]
+    parts = [skewed(part, chance.randint(-skew_s * 10**9, skew_s * 10**9)) for part in parts]
+    return chance.sample(parts, len(parts))

@@ -41,7 +41,10 @@ def _workers(subject: Subject, children: list[Process]) -> Iterator[tuple[Explan
 
 def awaited(subject: Subject) -> Iterator[tuple[Explanation, Subject | None]]:
     """Each with the child to look into, if there is one."""
-    children = [p for p in subject.job.snapshot.processes if p.parent_pid == subject.process.pid and not p.ending]
+    job, parent = subject.job, subject.process
+    children = [
+        p for p in job.snapshot.processes if p.parent_pid == parent.pid and job.is_local(parent, p) and not p.ending
+    ]
     blocker = subject.blocker
     if subject.is_in("/torch/utils/data/dataloader.py") and not subject.is_in("/_utils/fetch.py"):
         yield from _workers(subject, children)

@@ -44,6 +44,7 @@ class Subject(NamedTuple):
         return any(file in frame.file for frame in self.frames for file in files)
 
     def name_holders(self, holders: tuple[Holder, ...]) -> str:
-        ranks = {rank.process.pid: f"rank {number}" for number, rank in self.job.ranks.items()}
+        local = (rank for rank in self.job.ranks.values() if self.job.is_local(self.process, rank.process))
+        ranks = {rank.process.pid: rank.name for rank in local}
         ranks[self.process.pid] = "the process itself"
         return " and ".join(ranks.get(pid := holder.pid, f"pid {pid} (`{holder.command}`)") for holder in holders[:3])

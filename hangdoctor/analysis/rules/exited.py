@@ -53,6 +53,11 @@ def _draft(graph: WaitGraph, ends: list[End], waits: list[Wait]) -> Draft:
     if len(ends) > 1 and not any(end.rank.process.started_ns for end in ends):
         draft.culprits = []
         draft.evidence.append("Nothing shows which of them ended first, so none is blamed.")
+    elif ends[0].is_contested:
+        if len({_how(end) for end in ends}) > 1:
+            draft.headline = f"{words.name_members(graph.job, culprits)} ended at about the same time"
+        draft.culprits, draft.confidence = [], "likely"
+        draft.evidence.insert(0, "The hosts' clocks cannot tell which process ended first, so none is blamed.")
     if followers := [number for number, end in graph.ends.items() if end.standing == "consequence"]:
         draft.evidence.append(words.sentence(f"{name_ranks(followers)} ended only as a result"))
     return draft

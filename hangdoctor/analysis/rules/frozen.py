@@ -8,10 +8,13 @@ from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
 
+_MAX_HOSTS = 3
 _ADVICE = {
-    "a signal": "Resume it with `kill -CONT {pids}`, then find what stopped it: a profiler, a sampler or job control.",
-    "a debugger": "Continue or detach the debugger; /proc/{pid}/status names it as TracerPid.",
-    "the cgroup freezer": "Thaw its cgroup (`docker unpause`, `scontrol resume`); /proc/{pid}/cgroup names it.",
+    "a signal": "Resume it with {commands}, then find what stopped it: a profiler, a sampler or job control.",
+    "a debugger": "Continue or detach the debugger; /proc/{pid}/status{on_host} names it as TracerPid.",
+    "the cgroup freezer": (
+        "Thaw its cgroup (`docker unpause`, `scontrol resume`); /proc/{pid}/cgroup{on_host} names it."
+    ),
 }
 
 
@@ -23,7 +26,7 @@ def _patience_s(job: Job, rank: Rank) -> float:
 
 
 def _with_pid(rank: Rank) -> str:
-    return f"{rank.name} (pid {rank.process.pid})" if rank.number >= 0 else rank.name
+    return f"{rank.name} (pid {rank.process.pid}{rank.on_host})" if rank.number >= 0 else rank.name
 
 
 def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
@@ -52,6 +55,11 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     draft.group = waits[0].group if waits else None
     draft.evidence = [f"No thread of {_with_pid(rank)} can run." for rank in overdue]
     draft.lasted_s = job.age_s(overdue[0], first.heartbeat_ns) if first.heartbeat_ns and not waits else 0.0
-    pids = " ".join(str(rank.process.pid) for rank in overdue)
-    draft.advice = [_ADVICE.get(first.stopped_by or "", "Resume it.").format(pids=pids, pid=first.pid)]
+    pids: dict[str, list[str]] = {}
+    for rank in overdue:
+        pids.setdefault(rank.on_host, []).append(str(rank.process.pid))
+    commands = [f"`kill -CONT {' '.join(local)}`{on_host}" for on_host, local in pids.items()]
+    commands[_MAX_HOSTS:] = ["likewise on the other hosts"] if commands[_MAX_HOSTS:] else []
+    places = {"commands": " and ".join(commands), "pid": first.pid, "on_host": overdue[0].on_host}
+    draft.advice = [_ADVICE.get(first.stopped_by or "", "Resume it.").format(**places)]
     yield draft

@@ -83,9 +83,12 @@ def _in_group(job: Job, meetings: list[_Meeting], log: _WaitLog) -> Finding | No
         confidence="likely",
         culprits=[number],
         culprit_pids=[rank.process.pid],
+        culprit_hosts=job.hosts_of([number]),
         waiting=others,
         operations=[OperationSummary(call.name, group.title, call.seq, others)],
-        locations=[Location(number, frame.file, frame.line, frame.function, rank.process.pid)] if frame else [],
+        locations=[Location(number, frame.file, frame.line, frame.function, rank.process.pid, rank.host)]
+        if frame
+        else [],
         headline=f"rank {number} arrived last {times} times of {len(delays)}{words.on_group(group)}, "
         f"which costs {name_ranks(others)} {min(1, cost_s / elapsed_s):.0%} of the time",
         evidence=[

@@ -74,9 +74,11 @@ _MEASURES: dict[str, Reader] = {
 
 
 def _sources(snapshot: Snapshot, blame: Blame) -> Iterator[_Source]:
-    alike: dict[tuple[bool, int | None], list[Process]] = {}
+    alike: dict[tuple[bool, tuple[str, int] | None], list[Process]] = {}
     for process in snapshot.watched:
-        alike.setdefault((process not in blame, None if process.role == "rank" else process.pid), []).append(process)
+        alike.setdefault(
+            (process not in blame, None if process.role == "rank" else (process.host, process.pid)), []
+        ).append(process)
     for (is_innocent, _), processes in sorted(alike.items(), key=lambda item: item[0][0]):
         if recorded := [process for process in processes if process.history]:
             yield _Source(name_processes(recorded), not is_innocent, [(p.observed_ns, p.history) for p in recorded])

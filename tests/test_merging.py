@@ -1,0 +1,172 @@
+"""The parts of a job's nodes give the verdict that one look at the whole job would, whatever their clocks read."""
+
+import io
+
+import msgspec
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from support.plans import plans, seeded
+from support.simulator import DEVICE_FAULTS, HALTS, SLIPS, START_NS, Plan, simulate, skewed, split
+
+from hangdoctor.analysis.clocks import shifted
+from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.bundle.anonymize import anonymize
+from hangdoctor.bundle.merge import merge
+from hangdoctor.model.blame import Blame
+from hangdoctor.model.code import Frame, RaisedError, Stack
+from hangdoctor.model.nodes import Silence
+from hangdoctor.model.operations import Operation
+from hangdoctor.model.progress import Progress
+from hangdoctor.model.snapshot import Ending, Gap, Patience, Process, Snapshot
+from hangdoctor.reports.terminal import render_report
+
+SECOND, HOUR = 10**9, 3600 * 10**9
+briefly = settings(seeded, max_examples=seeded.max_examples // 3)
+
+
+def gist(snapshot):
+    diagnosis = diagnose(snapshot)
+    return diagnosis.state, sorted((f.kind, f.culprits, f.waiting) for f in diagnosis.findings)
+
+
+def report(snapshot):
+    return render_report(diagnose(snapshot), snapshot, None, io.StringIO())
+
+
+def two_nodes(fault="absent", hostname="node-{}", seed=3):
+    """Returns the parts in the order of their ranks, on one clock, and the culprit."""
+    snapshot, culprit = simulate(Plan(tp=2, pp=1, dp=2, steps=6, fault=fault, seed=seed))
+    return sorted(split(snapshot, 2, 0, 0, hostname), key=lambda part: part.processes[0].rank), culprit
+
+
+@briefly
+@given(plans([None, *HALTS, *SLIPS, *DEVICE_FAULTS], whole=True), st.integers(1, 4), st.sampled_from(["n{}", "same"]))
+def test_job_split_into_nodes_has_the_verdict_of_the_whole(plan, ranks_a_node, hostname):
+    snapshot, _ = simulate(plan)
+    assert gist(merge(split(snapshot, ranks_a_node, plan.seed, hostname=hostname))) == gist(snapshot)
+
+
+@briefly
+@given(plans(HALTS + SLIPS), st.integers(1, 4))
+def test_neither_skew_nor_order_changes_a_word(plan, ranks_a_node):
+    snapshot, _ = simulate(plan)
+    assume(snapshot.processes)
+    one, other = (
+        diagnose(merge(split(snapshot, ranks_a_node, seed, skew_s))) for seed, skew_s in ((1, 0), (2, 40_000))
+    )
+    assert one == other
+
+
+def test_every_time_of_an_operation_is_shifted():
+    times = {name: 7 for name in Operation.__struct_fields__ if name.endswith("_ns")}
+    process = Process(1, 7, operations=[replace(Operation("barrier", 1, 1, "finished", 7), **times)])
+    assert [shifted(process, 5)] == skewed(Snapshot([process]), 5).processes
+
+
+@pytest.mark.parametrize("hostname", ["node-{}", "same", ""])
+def test_parts_may_repeat_and_may_have_been_merged_before(hostname):
+    (first, second), _ = two_nodes(hostname=hostname)
+    first.gaps, first.silences = (
+        [Gap("stacks", "no", 100)],
+        [Silence(second.processes[0].host, (2, 3), first.processes[0].host, 9)],
+    )
+    before, merged = msgspec.json.encode([first, second]), merge([first, second])
+    assert [process.rank for process in merged.processes] == [0, 1, 2, 3]
+    hosts = [node.host for node in merged.nodes]
+    assert len(set(hosts)) == 2 and [(s.heard_by, s.host) for s in merged.silences] == [tuple(hosts)]
+    for parts in ([second, first], [first, second, first], [merged, second], [first, merged], [merge([first]), second]):
+        assert merge(parts) == merged
+    assert msgspec.json.encode([first, second]) == before
+
+
+def test_of_two_copies_of_a_node_the_fuller_one_is_taken_with_the_endings_of_both():
+    (first, second), _ = two_nodes()
+    short = replace(second, processes=[replace(p, operations=p.operations[-1:]) for p in second.processes])
+    short.later_endings = {101: Ending(second.processes[0].observed_ns + 9 * SECOND, signal="SIGABRT")}
+    merged = merge([merge([first, short]), second])
+    assert merged.processes[2:] == second.processes
+    assert "9.0 s after this was seen. The first known to have gone was rank 3 by SIGABRT" in report(merged)
+
+
+def test_the_most_patient_node_sets_the_threshold_and_a_pause_counts_on_its_own_node():
+    (first, second), culprit = two_nodes()
+    assert gist(merge([first, replace(second, patience=Patience(900))])) == ("healthy", [])
+    for part in (first, second):
+        part.patience = Patience(120, counting_from_ns=START_NS)
+    assert gist(merge([first, skewed(second, HOUR)]))[1][0][1] == [culprit]
+    for part in (first, second):
+        part.patience = Patience(120, counting_from_ns=part.processes[0].observed_ns - SECOND)
+    assert gist(merge([first, skewed(second, HOUR)])) == ("healthy", [])
+
+
+def test_report_names_the_host_and_keeps_equal_pids_apart():
+    parts, culprit = two_nodes("frozen", hostname="gpu{}x")
+    host, pid = f"gpu{culprit // 2}x", 100 + culprit % 2
+    parts[0].gaps = [Gap("native stacks", "denied", 100)]
+    merged = merge(parts)
+    (finding,) = diagnose(merged).findings
+    assert finding.culprit_hosts == {host: [pid]} and {place.host for place in finding.locations} == {host}
+    text = report(merged)
+    assert f"{host} (pid {pid})" in text and f"`kill -CONT {pid}` on {host}" in text
+    assert "native stacks of rank 0: denied" in text
+    merged.silences = [Silence("gpu7x", (8,), "gpu9x", 20)]
+    assert b"gpu" not in msgspec.json.encode(anonymize(merged)[0])
+
+
+def test_process_with_no_rank_is_told_from_its_namesake_on_another_node():
+    def part(host, **state):
+        engine = Process(7, START_NS + 90 * SECOND, host, role="engine", title="scheduler", started_ns=START_NS)
+        engine.progress = Progress(5, START_NS, START_NS, 0)
+        return Snapshot([replace(engine, **{"heartbeat_ns": engine.observed_ns, **state})])
+
+    merged = merge([part("a"), part("b", stopped_by="a signal", heartbeat_ns=START_NS), part("c")])
+    (finding,) = diagnose(merged).findings
+    assert finding.headline == "the scheduler (pid 7) on b is stopped by a signal"
+    assert [process.host for process in merged.processes if process in Blame([finding])] == ["b"]
+
+
+def test_child_of_a_namesake_on_another_node_is_not_the_culprits():
+    parts, culprit = two_nodes()
+    rank, other = parts[culprit // 2].processes[culprit % 2], parts[1 - culprit // 2]
+    rank.stacks = [
+        Stack(1, (Frame("/usr/lib/python3.11/subprocess.py", 1, "wait"), *rank.stacks[0].frames), is_main=True)
+    ]
+    other.processes.append(Process(555, rank.observed_ns, other.processes[0].host, rank.pid, command=["sleep"]))
+    assert "555" not in report(merge(parts))
+    parts[culprit // 2].processes.append(Process(556, rank.observed_ns, rank.host, rank.pid, command=["sleep"]))
+    assert "556" in report(merge(parts))
+
+
+def dead_job(ends, skew_ns, has_history=True):
+    """Each of `ends` is a rank's way to die, and how many milliseconds after the others began to wait."""
+    parts, _ = two_nodes()
+    for process in (process for part in parts for process in part.processes):
+        how, after_ms = ends.get(process.rank, ("SIGTERM", 100_000))
+        at_ns = process.heartbeat_ns = process.observed_ns - 595 * SECOND + after_ms * 10**6
+        process.ending = Ending(at_ns, signal=how) if how.startswith("SIG") else Ending(at_ns, 1)
+        process.exceptions = [] if how.startswith("SIG") else [RaisedError(1, "uncaught", how, "", at_ns)]
+        process.operations = process.operations if has_history else []
+    return merge([parts[0], skewed(parts[1], skew_ns)])
+
+
+@pytest.mark.parametrize("skew_ns", [-7 * HOUR, 0, 7 * HOUR])
+@pytest.mark.parametrize(
+    ("ends", "has_history", "culprits"),
+    [
+        ({3: ("SIGKILL", 0), 0: ("ValueError", 900)}, True, [3]),
+        ({3: ("SIGKILL", 900), 0: ("ValueError", 0)}, True, [0]),
+        ({3: ("SIGKILL", 0), 0: ("DistNetworkError", 1)}, True, [3]),
+        ({3: ("SIGKILL", 0), 0: ("ValueError", 1)}, True, []),
+        ({3: ("SIGSEGV", 0), 0: ("SIGSEGV", 1)}, True, []),
+        ({3: ("ValueError", 0), 0: ("ValueError", 1)}, True, [0, 3]),
+        ({3: ("SIGSEGV", 1), 0: ("SIGTERM", 0)}, True, [3]),
+        ({3: ("SIGKILL", 0), 0: ("ValueError", 900)}, False, []),
+        ({3: ("ValueError", 0), 0: ("SIGTERM", 900)}, False, [3]),
+    ],
+)
+def test_order_of_deaths_decides_only_where_the_clocks_can_tell_it(ends, has_history, culprits, skew_ns):
+    (finding,) = diagnose(dead_job(ends, skew_ns, has_history)).findings
+    assert (finding.kind, finding.culprits) == ("exited", culprits)
+    assert ("cannot tell which process ended first" in finding.evidence[0]) == (not culprits)
