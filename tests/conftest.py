@@ -12,7 +12,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 @pytest.fixture(autouse=True)
-def _contained(tmp_path_factory, monkeypatch):
+def _contained(request, tmp_path_factory, monkeypatch):
     """Keeps jobs on loopback, ends them, and fails the test if hangdoctor swallowed an error of its own."""
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for name in [name for name in os.environ if name.startswith("HANGDOCTOR")]:
@@ -26,7 +26,13 @@ def _contained(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     yield
     end_descendants()
-    assert not errors.exists(), errors.read_text()
+    for log in [errors] if "broken_machine" in request.fixturenames else folder.glob("errors*"):
+        assert not log.exists(), log.read_text()
+
+
+@pytest.fixture
+def broken_machine():
+    """For a test in which the agent is meant to meet an OSError or an ImportError."""
 
 
 @pytest.fixture

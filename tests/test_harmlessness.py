@@ -105,7 +105,7 @@ def test_no_signal_handler_of_the_job_is_taken_or_called(start):
 
 
 @pytest.mark.parametrize("place", ["/proc/none", "/dev/null"])
-def test_job_runs_on_when_there_is_nowhere_to_record(start, place):
+def test_job_runs_on_when_there_is_nowhere_to_record(start, broken_machine, place):
     def job(rank):
         hangdoctor.enable()
         with hangdoctor.phase("step"):
@@ -133,18 +133,18 @@ def test_bad_marks_warn_and_never_raise(start):
 @pytest.mark.parametrize("enabled", [False, True])
 def test_only_the_standard_library_is_loaded(enabled):
     program = f"""
-import json, sys
+import json, os, sys
 before = set(sys.modules)
 import hangdoctor
 {enabled} and hangdoctor.enable()
 hangdoctor.progress(1), hangdoctor.note(batch=1)
 with hangdoctor.phase("step"), hangdoctor.idle():
-    print(json.dumps(sorted(set(sys.modules) - before)))
+    print(json.dumps([sorted(set(sys.modules) - before), os.listdir(os.environ["HANGDOCTOR_TMPDIR"])]))
 """
-    loaded = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    loaded, folders = json.loads(subprocess.check_output([sys.executable, "-c", program]))
     assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"hangdoctor"}
     assert ("hangdoctor.agent._core" in loaded) == enabled
-    assert bool(os.listdir(os.environ["HANGDOCTOR_TMPDIR"])) == enabled
+    assert bool(folders) == enabled
 
 
 @pytest.mark.parametrize(

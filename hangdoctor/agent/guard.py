@@ -4,7 +4,7 @@ import contextlib
 import os
 from types import FrameType, TracebackType
 
-from hangdoctor.journal.places import log_internal_error
+from hangdoctor.journal import places
 
 _TAKES_VARARGS = 0x04
 
@@ -51,12 +51,10 @@ def pass_on_if_the_jobs(error: Exception) -> None:
 
 def report_error(error: Exception) -> None:
     pass_on_if_the_jobs(error)
-    if isinstance(error, OSError | ImportError):
-        warn(f"not recording everything: {error}")
-        return
-    warn(f"internal error, please report it: {error!r}")
-    with contextlib.suppress(OSError):
-        log_internal_error(error)
+    is_ours = not isinstance(error, OSError | ImportError)
+    warn(f"internal error, please report it: {error!r}" if is_ours else f"not recording everything: {error}")
+    with contextlib.suppress(OSError, ImportError):
+        places.log_internal_error(error, "" if is_ours else places.OF_THE_MACHINE)
 
 
 class guarded:

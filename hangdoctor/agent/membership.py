@@ -3,7 +3,7 @@
 import os
 
 from hangdoctor.agent import guard, identity, responder, session
-from hangdoctor.journal import places
+from hangdoctor.journal import ownership, places
 
 
 def open_journal() -> session.Session:
@@ -18,11 +18,15 @@ def open_journal() -> session.Session:
 
 def _open_in_job_folder() -> session.Session:
     if inherited := os.environ.get(places.FOLDER_VARIABLE):
-        # A launcher may have carried the variable to a node where the folder is not there yet.
-        if not os.path.isdir(os.path.dirname(inherited)):
-            return session.Session(places.make_job_folder(os.path.basename(inherited)))
-        return session.Session(places.make_private_folder(inherited))
-    return session.Session(places.make_job_folder(identity.shared_folder_name() or f"pid-{os.getpid()}"))
+        folder = places.make_inherited_folder(inherited)
+        ownership.drop_spent_helpers(folder)
+        return session.Session(folder)
+    folder = places.make_job_folder(identity.shared_folder_name() or f"pid-{os.getpid()}")
+    try:
+        return session.Session(folder)
+    except OSError:
+        places.remove_job_folder(folder)
+        raise
 
 
 _failed_in: int | None = None

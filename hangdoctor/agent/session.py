@@ -7,7 +7,7 @@ import sys
 import time
 
 from hangdoctor.agent import _core, guard, identity
-from hangdoctor.journal import coordinator_process, layout, places
+from hangdoctor.journal import coordinator_process, layout, ownership, places
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -23,6 +23,7 @@ class Session:
         unfinished = self.path + ".new"
         fd = places.create_private(unfinished)
         try:
+            ownership.claim(fd)
             _core.open(fd)
             self.describe(
                 parent_pid=os.getppid(),
@@ -33,7 +34,8 @@ class Session:
             )
             os.rename(unfinished, self.path)
         except OSError:
-            os.unlink(unfinished)
+            with contextlib.suppress(OSError):
+                os.unlink(unfinished)
             raise
         finally:
             os.close(fd)

@@ -54,7 +54,8 @@ class JournalFile:
 
     def __init__(self, path: Path, writable: bool = False) -> None:
         self.path = path
-        self._fd = os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NONBLOCK)
+        # Root may attach to any user's job, and that user owns the folder.
+        self._fd = os.open(path, (os.O_RDWR | os.O_NOFOLLOW if writable else os.O_RDONLY) | os.O_NONBLOCK)
         self._texts: dict[int, bytes] = {}
         self._sites: dict[int, Frames] = {}
         try:

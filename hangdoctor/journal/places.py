@@ -1,11 +1,13 @@
 """Where a job's journals live, and what the files beside them are called."""
 
+import contextlib
 import os
 import stat
 
 FOLDER_VARIABLE = "HANGDOCTOR_JOURNALS"
 ROOT_VARIABLE = "HANGDOCTOR_TMPDIR"
 ERROR_LOG_VARIABLE = "HANGDOCTOR_ERROR_LOG"
+OF_THE_MACHINE = ".machine"  # beside that log, for errors that a full disk or a missing module could explain
 
 JOURNAL = ".journal"
 STACKS = ".stacks"  # faulthandler's output, on request
@@ -33,22 +35,68 @@ def base() -> str:
     return "/dev/shm" if roomy and os.access("/dev/shm", os.W_OK) else "/tmp"
 
 
+def _root_name() -> str:
+    return f"hangdoctor-{os.geteuid()}"
+
+
+def _is_private(path: str) -> bool:
+    found = os.lstat(path)
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
+
+
 def make_private_folder(path: str) -> str:
     """Creates the folder if need be, and refuses one that another user could write to or swap."""
     try:
         os.mkdir(path, 0o700)
     except FileExistsError:
-        found = os.lstat(path)
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        if not _is_private(path):
             raise PermissionError(
                 f"{path} is not a private folder of this user; remove it, or set {ROOT_VARIABLE}"
             ) from None
     return path
 
 
+def _make_in_root(root: str, name: str) -> str:
+    for tries_left in reversed(range(5)):
+        try:
+            folder = make_private_folder(os.path.join(make_private_folder(root), name))
+            break
+        except FileNotFoundError:  # the last job removed the root just then
+            if not tries_left:
+                raise
+    make_private_folder(root)  # another user may have made it anew; now that it is not empty, it stays
+    return folder
+
+
 def make_job_folder(name: str) -> str:
-    root = make_private_folder(os.path.join(base(), f"hangdoctor-{os.geteuid()}"))
-    return make_private_folder(os.path.join(root, name))
+    return _make_in_root(os.path.join(base(), _root_name()), name)
+
+
+def make_inherited_folder(path: str) -> str:
+    """A launcher may have carried the name to a node where the folder is not there yet, or is another user's."""
+    root, name = os.path.split(path)
+    if os.path.basename(root) == _root_name() and os.path.isdir(os.path.dirname(root)):
+        return _make_in_root(root, name)
+    if os.path.isdir(root) and not os.path.basename(root).startswith("hangdoctor-"):
+        return make_private_folder(path)
+    return make_job_folder(name)
+
+
+def remove_job_folder(path: str) -> None:
+    """Only if it is empty, and with it the user's root if no other job is there."""
+    with contextlib.suppress(OSError):
+        os.rmdir(path)
+        if os.path.basename(root := os.path.dirname(path)) == _root_name():
+            os.rmdir(root)
+
+
+def job_folders() -> list[str]:
+    """This user's, and none from a root that another user could have filled."""
+    root = os.path.join(base(), _root_name())
+    with contextlib.suppress(OSError):
+        if _is_private(root):
+            return sorted(entry.path for entry in os.scandir(root) if entry.is_dir(follow_symlinks=False))
+    return []
 
 
 def beside(journal_path: str, suffix: str) -> str:
@@ -66,10 +114,10 @@ def replace_private(path: str, content: bytes) -> None:
     os.replace(path + ".new", path)
 
 
-def log_internal_error(error: BaseException) -> None:
+def log_internal_error(error: BaseException, suffix: str = "") -> None:
     """The test suite names a file here, and fails if an error that was swallowed turns up in it."""
     if log := os.environ.get(ERROR_LOG_VARIABLE):
         import traceback
 
-        with open(log, "a") as file:
+        with open(log + suffix, "a") as file:
             traceback.print_exception(error, file=file)

@@ -80,6 +80,15 @@ def end_descendants():
         psutil.wait_procs(children, timeout=2)
 
 
+def coordinators():
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.cmdline()[1:2] == ["-c"] and "coordinate()" in " ".join(child.cmdline()):
+                found += [] if child.name() == "sh" else [child]
+    return found
+
+
 def attach(folder, *arguments, prefix=(), env=None):
     """Returns the diagnosis that `attach --json` printed, and the snapshot in its bundle."""
     out = tempfile.mkdtemp(dir=folder)

@@ -131,7 +131,9 @@ def main(arguments=None):
         early = soak.go_through()
     failures = list(soak.failures(early))
     print(f"{(time.monotonic() - began) / 60:.1f} minutes, {options.ranks} ranks, seed {options.seed}")
-    print(f"load average {sum(soak.loads) / len(soak.loads):.1f}, at most {max(soak.loads):.1f}, {os.cpu_count()} cores")
+    print(
+        f"load average {sum(soak.loads) / len(soak.loads):.1f}, at most {max(soak.loads):.1f}, {os.cpu_count()} cores"
+    )
     for what, count in Counter([*soak.said("spell (.*)"), *soak.pauses]).items():
         print(f"{count:4} x {what}, of {options.spell:g} s or more")
     print(f"{len(early)} bundles while the job was healthy")

@@ -1,0 +1,35 @@
+"""Tells whether a journal's writer lives, also from another container, where its pid means nothing."""
+
+import contextlib
+import fcntl
+import os
+
+from hangdoctor.journal import layout, places
+
+MOST_HELPERS = 256
+
+
+def claim(descriptor: int) -> None:
+    """The mapping keeps this lock after the descriptor is closed, until the process ends. No child inherits it."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def is_abandoned(path: str) -> bool:
+    """False where the file system cannot tell."""
+    try:
+        with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
+
+
+def drop_spent_helpers(folder: str) -> None:
+    """The coordinator does this too. If it is dead or stopped, a job that keeps forking must not fill /dev/shm."""
+    names = [name for name in os.listdir(folder) if name.endswith(places.JOURNAL)]
+    for name in sorted(names, key=lambda name: name.partition("-")[2])[:-MOST_HELPERS]:
+        with contextlib.suppress(OSError):
+            if os.path.getsize(path := os.path.join(folder, name)) < layout.FULL_SIZE and is_abandoned(path):
+                os.unlink(path)
+                os.unlink(places.beside(path, places.OBSERVED))
