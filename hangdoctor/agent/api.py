@@ -34,6 +34,8 @@ def enable(
     phase_budgets: Mapping[str, float] | None = None,
     listen: int | str | None = None,
     nccl_ras: bool | None = None,
+    join: str | os.PathLike[str] | None = None,
+    job_id: str | None = None,
     on_diagnosis: Callable[[dict[str, Any]], object] | None = None,
 ) -> None:
     """Starts recording this process and its children, and a coordinator if the job has none.
@@ -49,13 +51,15 @@ def enable(
         phase_budgets: Seconds allowed for each named phase, in place of `stall_after`.
         listen: A port on loopback, or "HOST:PORT", at which the coordinator serves /healthz and /metrics.
         nccl_ras: Also ask NCCL's RAS service about a hung job. That has crashed jobs on some NCCL versions.
+        join: How the nodes of a job meet: "auto" (under torchrun), "store", "off" or a directory that all share.
+        job_id: Text that is equal on all nodes of this job and of no other, where the launcher gives none.
         on_diagnosis: Called in this process, on a thread of its own, with each fault as `--json` gives it
             and the bundle's path under "bundle".
     """
     from hangdoctor.agent import guard
     from hangdoctor.journal.options import checked
 
-    options = checked(stall_after, out, on_hang, on_hang_exec, phase_budgets, listen, nccl_ras)
+    options = checked(stall_after, out, on_hang, on_hang_exec, phase_budgets, listen, nccl_ras, join, job_id)
     if on_diagnosis is not None and not callable(on_diagnosis):
         raise ValueError(f"on_diagnosis must be a function that takes one argument; got {on_diagnosis!r}")
     with guard.guarded():

@@ -40,6 +40,12 @@ def _check_out(out: str) -> None:
     help="A named phase's own threshold. May be repeated.",
 )
 @click.option("--listen", metavar="[HOST:]PORT", help="Serve /healthz and /metrics there; with no host, on loopback.")
+@click.option(
+    "--join",
+    metavar="HOW",
+    help="How a job's nodes meet: auto, store, off, or a directory that all share.  [default: auto, under torchrun]",
+)
+@click.option("--job-id", metavar="TEXT", help="Equal on all nodes of this job, where the launcher gives no name.")
 @nccl_ras_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
@@ -49,6 +55,8 @@ def run(
     on_hang_exec: str | None,
     phase_budget: tuple[str, ...],
     listen: str | None,
+    join: str | None,
+    job_id: str | None,
     nccl_ras: bool,
     command: tuple[str, ...],
 ) -> None:
@@ -64,7 +72,7 @@ def run(
 
     try:
         budgets = settings.parse_budgets(phase_budget)
-        options = checked(stall_after, out, on_hang, on_hang_exec, budgets, listen, nccl_ras or None)
+        options = checked(stall_after, out, on_hang, on_hang_exec, budgets, listen, nccl_ras or None, join, job_id)
         if complaints := settings.from_environment()[1]:
             raise ValueError(complaints[0])
         if out is not None:

@@ -50,6 +50,23 @@ class Incident(NamedTuple):
         return left_phase or moved or any(progress.reported_ns > seen_ns for progress in reports)
 
 
+class Joined(NamedTuple):
+    """A fault that this node found in the evidence of all."""
+
+    incident: Incident
+    part: Snapshot
+
+
+class Told(NamedTuple):
+    """One that another node found."""
+
+    diagnosis: Diagnosis
+    host: str
+    report: str
+    bundle: str | None
+    part: Snapshot | None
+
+
 class Recovery(NamedTuple):
     lasted_s: float
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from hangdoctor.analysis.diagnose import diagnose, excused_pids, is_compiling
+from hangdoctor.analysis.doubts import needs_other_nodes
 from hangdoctor.analysis.ledgers import holds_work_up
 from hangdoctor.collectors import procfs
 from hangdoctor.coordinator import close_look
@@ -41,6 +42,16 @@ def _shortened(snapshot: Snapshot) -> Snapshot:
     return snapshot
 
 
+def _add_native_stack(incident: Incident) -> bool:
+    """Only a native stack shows what holds a GIL or a step, and it costs a pause, so it waits for the verdict."""
+    snapshot, findings = incident.snapshot, incident.diagnosis.findings
+    culprits = {pid: finding.kind for finding in findings for pid in finding.culprit_pids}
+    live = (process for process in snapshot.watched if process.pid in culprits and not process.ending)
+    if stuck := next((p for p in live if p.gil_held or (culprits[p.pid] == "stall" and p.phases)), None):
+        close_look.try_native_stacks(snapshot, stuck, has_python=True, seconds=_NATIVE_S)
+    return stuck is not None
+
+
 class JobWatch:
     def __init__(self, members: Members) -> None:
         self.members = members
@@ -54,6 +65,10 @@ class JobWatch:
         self._open_incident: Incident | None = None
         self._refuted_ns = self._progress_from_ns = self._asked_ns = 0
         self._pace, self._is_idle = PaceWatch(), False
+        self.patience, self._interrupted_ns = Patience(), 0
+        self.spans_nodes = self.sees_fault = self.has_doubts = False
+        """Where the job spans nodes, this one only raises the alarm. Its team gives the verdict."""
+        self._joint_state: State | None = None
 
     @property
     def ranks(self) -> list[TrackedProcess]:
@@ -65,10 +80,12 @@ class JobWatch:
 
     @property
     def has_open_incident(self) -> bool:
-        return self._open_incident is not None
+        return bool(self._open_incident or self._joint_state)
 
     @property
     def state(self) -> State:
+        if self._joint_state:
+            return self._joint_state
         if self._open_incident:
             return self._open_incident.diagnosis.state
         counts = [t.progress.pending for t in self.watched if t.progress and t.progress.pending is not None]
@@ -117,7 +134,7 @@ class JobWatch:
         limits = [patience.stall_after_s, *filter(None, (patience.budget(rank.phases) for rank in ranks))]
         if self._suspicious_since_ns or ended:
             fresh_ns = max([self._suspicious_since_ns, *ended])
-            is_fresh = not self._open_incident and now_ns - fresh_ns < (min(limits) + 3) * _NS
+            is_fresh = not self.has_open_incident and now_ns - fresh_ns < (min(limits) + 3) * _NS
             return since_look_s >= (_CLOSE_WATCH_S if is_fresh else min(max(_CLOSE_WATCH_S, min(limits) / 5), 2.0))
         live = [rank for rank in ranks if not rank.has_ended]
         clocks = [since for rank in live for since in (*rank.waiting_since_ns, rank.moved_ns)]
@@ -133,13 +150,14 @@ class JobWatch:
         self._keep_time(patience, now_ns)
         launchers = (tracked for tracked, role in self.members.items() if role not in WATCHED)
         interrupted_ns = max([interrupted_ns, *(tracked.identity.stopping_ns for tracked in launchers)])
+        self.patience, self._interrupted_ns = self._patience(settings), interrupted_ns
         if self._is_due(patience, now_ns):
             self._looked_ns, self._ended_when_looked = now_ns, sum(rank.has_ended for rank in self.watched)
             self.is_over = all(tracked.has_ended for tracked in self.ranks or self.watched)
             yield from self._look(self._patience(settings), interrupted_ns)
             if self.is_over and self._open_incident and not interrupted_ns:
                 yield Aftermath({t.pid: ending for t in self.watched if (ending := t.read(1).ending)})
-        if not self._open_incident and not self._ended_when_looked:
+        if not self.has_open_incident and not self._ended_when_looked:
             # The threshold that is learnt grows with the very slowdown that is looked for.
             patience.progress_s = settings.stall_after or SHORTEST_DEFAULT_STALL_S
             yield from self._pace.look(Evidence(self.members, patience, interrupted_ns), patience.progress_s)
@@ -150,7 +168,7 @@ class JobWatch:
             if not tracked.has_ended and (role in WATCHED or (role == "helper" and tracked.identity.target)):
                 tracked.sample_usage(tree)
 
-    def _is_news(self, diagnosis: Diagnosis) -> bool:
+    def is_news(self, diagnosis: Diagnosis) -> bool:
         faults = diagnosis.findings if diagnosis.state in ("hung", "failed") else ()
         return any(holds_up_job(finding) or not self._wrong_result_reported for finding in faults)
 
@@ -172,10 +190,12 @@ class JobWatch:
         if asked:
             evidence.ask_agents(dump_after_s=patience.stall_after_s * _SUSPICIOUS_SHARE)
         snapshot = evidence.glance()
+        self.has_doubts = self.spans_nodes and needs_other_nodes(snapshot)
         verdict = diagnose(_shortened(snapshot))
+        is_half_due = self.spans_nodes and needs_other_nodes(snapshot)
         is_counted = any(t.progress and t.progress.pending is not None for t in self.watched)
         is_unclear = verdict.state == "unknown" or (verdict.state == "idle" and not is_counted)
-        is_suspicious = self._is_news(verdict) or is_unclear
+        is_suspicious = self.is_news(verdict) or is_unclear or is_half_due
         self._suspicious_since_ns = (self._suspicious_since_ns or now_ns) if is_suspicious else 0
         if not self.is_over and (is_suspicious or (not is_counted and self._is_long_silent(patience, now_ns))):
             self._asked_ns = now_ns
@@ -189,11 +209,13 @@ class JobWatch:
             self._is_idle = verdict.state == "idle"
         elif not is_still:
             self._is_idle = False
-        if self._open_incident:
-            if not self._is_news(verdict) and self._open_incident.is_overcome(snapshot):
+        if self.spans_nodes and not self._open_incident:
+            self.sees_fault = self.is_news(diagnose(evidence.glance()) if self.is_over else verdict)
+        elif self._open_incident:
+            if not self.is_news(verdict) and self._open_incident.is_overcome(snapshot):
                 yield Recovery((now_ns - self._open_incident.began_ns) / _NS)
                 self._open_incident = None
-        elif self.is_over or (self._is_news(verdict) and now_ns - self._refuted_ns > _FIRST_LOOK_S * _NS):
+        elif self.is_over or (self.is_news(verdict) and now_ns - self._refuted_ns > _FIRST_LOOK_S * _NS):
             yield from self._confirm(evidence)
 
     def _measure_usage(self) -> None:
@@ -210,19 +232,34 @@ class JobWatch:
         snapshot = evidence.whole()
         incident = Incident(snapshot, diagnose(snapshot))
         findings = incident.diagnosis.findings
-        if not self._is_news(incident.diagnosis):
+        if not self.is_news(incident.diagnosis):
             self._refuted_ns = time.time_ns()
             return
         # Ranks that are told to stop together die one by one, so an end during the look calls for another.
         is_unproven_end = any(finding.kind == "exited" and finding.confidence != "proven" for finding in findings)
         if is_unproven_end and any(rank.exit.ending() for rank in self.watched if not rank.has_ended):
             return
-        # Only a native stack shows what holds a GIL or a step, and it costs a pause, so it waits for the verdict.
-        culprits = {pid: finding.kind for finding in findings for pid in finding.culprit_pids}
-        live = (process for process in snapshot.watched if process.pid in culprits and not process.ending)
-        if stuck := next((p for p in live if p.gil_held or (culprits[p.pid] == "stall" and p.phases)), None):
-            close_look.try_native_stacks(snapshot, stuck, has_python=True, seconds=_NATIVE_S)
+        if _add_native_stack(incident):
             incident = Incident(snapshot, diagnose(snapshot))
         self._wrong_result_reported |= not all(map(holds_up_job, findings))
         self._open_incident = incident if any(map(holds_up_job, findings)) else None
         yield incident
+
+    def glance(self) -> Snapshot:
+        return Evidence(self.members, self.patience, self._interrupted_ns).glance()
+
+    def collect(self) -> Snapshot:
+        """This node's part of the whole job's evidence."""
+        evidence = Evidence(self.members, self.patience, self._interrupted_ns)
+        self._measure_usage()
+        evidence.ask_agents(dump_after_s=self.patience.stall_after_s * _SUSPICIOUS_SHARE)
+        snapshot = evidence.whole()
+        if self.sees_fault:
+            _add_native_stack(Incident(snapshot, diagnose(snapshot)))
+        return snapshot
+
+    def note_joint_verdict(self, diagnosis: Diagnosis | None) -> None:
+        """None once the job has recovered."""
+        findings = diagnosis.findings if diagnosis else []
+        self._wrong_result_reported |= not all(map(holds_up_job, findings))
+        self._joint_state = diagnosis.state if diagnosis and any(map(holds_up_job, findings)) else None

@@ -16,19 +16,24 @@ from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.collectors.deadline import gather, wait_until
 from hangdoctor.collectors.output_tail import RELAYED, read_output
 from hangdoctor.coordinator import actions, missing_agent, run_link, settings
-from hangdoctor.coordinator.incident import Aftermath, Incident, Recovery
+from hangdoctor.coordinator.incident import Aftermath, Event, Incident, Joined, Recovery, Told
 from hangdoctor.coordinator.job_watch import JobWatch
+from hangdoctor.coordinator.nodes.teams import Teams
 from hangdoctor.coordinator.ras_query import add_ras
 from hangdoctor.coordinator.registry import Registry
 from hangdoctor.journal import coordinator_process, places
+from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from hangdoctor.coordinator.endpoint import Status
+    from hangdoctor.coordinator.nodes.team import Team
 
 _TICK_S = 0.2
 _CALLBACK_S = 10.0
 _SUSPENDED_S = 2.0
+_PARTS = "parts"
+_ALL_NODES_SPEAK_UP_TO = 64  # ranks
 
 
 class Coordinator:
@@ -36,6 +41,7 @@ class Coordinator:
         self._folder, self._lock, self._link, self._renderer = folder, lock, link, renderer
         self._voice = actions.Voice(renderer)
         self._registry = Registry(folder, self._voice.say)
+        self._teams = Teams(self._voice.say)
         self._plan: run_link.Plan | None = None
         self._agent_check: missing_agent.MissingAgentCheck | None = None
         self._environment, complaints = settings.from_environment()
@@ -93,9 +99,9 @@ class Coordinator:
         if self._status:
             self._status.update(self._registry.watches)
 
-    def _tell_listeners(self, watch: JobWatch, incident: Incident, bundle: Path | None, waits: bool) -> None:
+    def _tell_listeners(self, watch: JobWatch, diagnosis: Diagnosis, bundle: Path | str | None, waits: bool) -> None:
         listeners = [tracked for tracked in watch.members if tracked.identity.listens and not tracked.has_ended]
-        told = msgspec.json.encode({**msgspec.to_builtins(incident.diagnosis), "bundle": bundle and str(bundle)})
+        told = msgspec.json.encode({**msgspec.to_builtins(diagnosis), "bundle": bundle and str(bundle)})
         gather({tracked: partial(tracked.tell, told) for tracked in listeners}, _CALLBACK_S)
         wait_until(lambda: not waits or not any(tracked.is_being_told for tracked in listeners), _CALLBACK_S)
 
@@ -112,18 +118,52 @@ class Coordinator:
             incident = Incident(snapshot, diagnose(snapshot))
             actions.save_again(incident, bundle, self._renderer.summary(incident), self._output_tail(), self._voice.say)
 
-    def _respond(self, watch: JobWatch, incident: Incident, options: settings.Settings) -> None:
+    def _save_part(self, part: Snapshot, options: settings.Settings) -> Path | None:
+        incident, out = Incident(part, diagnose(part)), os.path.join(self._directory, options.out, _PARTS)
+        return actions.save(incident, out, self._renderer.summary(incident), self._output_tail(), self._voice.say)
+
+    def _may_kill(self, diagnosis: Diagnosis, watch: JobWatch, options: settings.Settings, team: "Team | None") -> bool:
+        is_asked = options.on_hang == "kill" and diagnosis.state == "hung" and not watch.is_over
+        if is_asked and team and not team.may_end_job:
+            self._voice.say("not ending this node's ranks on another node's word; set HANGDOCTOR_SECRET to allow that")
+            return False
+        return is_asked
+
+    def _pass_on(self, team: "Team", told: Told, options: settings.Settings) -> None:
+        watch, site, finding = team.share.watch, team.share.site, told.diagnosis.findings[0]
+        part = told.part and self._save_part(told.part, options)
+        self._keep_journals |= part is None
+        where = f"the whole job's bundle is {told.bundle} on {told.host}" if told.bundle else f"see {told.host}"
+        message = f"{finding.headline}; {where}" + (f", and this node's part is {part}" if part else "")
+        for line in () if site.ranks else told.report.splitlines():  # a driver's terminal is the user's
+            self._voice.say(line)
+        if site.world_size <= _ALL_NODES_SPEAK_UP_TO or not set(site.ranks).isdisjoint(finding.culprits):
+            self._voice.say(f"{told.diagnosis.state.upper()}: {message}")
+            self._last_words = message
+        if self._status:
+            self._status.count(finding.kind, told.diagnosis.state)
+        ends_job = part is not None and self._may_kill(told.diagnosis, watch, options, team)
+        self._tell_listeners(watch, told.diagnosis, told.bundle, waits=ends_job)
+        if ends_job:
+            self._kill(watch)
+
+    def _respond(self, watch: JobWatch, joined: Joined, options: settings.Settings, team: "Team | None" = None) -> None:
+        incident, part = joined
         out, summary = os.path.join(self._directory, options.out), self._renderer.summary(incident)
         tail = self._output_tail()
         bundle = actions.save(incident, out, summary, tail, self._voice.say)
         is_hung = incident.diagnosis.state == "hung" and not watch.is_over
         if options.nccl_ras and is_hung:
-            incident = add_ras(incident, bundle, self._renderer.summary, tail, self._voice.say)
+            incident = add_ras(incident, bundle, self._renderer.summary, tail, self._voice.say, part)
         self._voice.report(incident, bundle)
+        if team:
+            team.announce(incident, summary, bundle)
+        if part is not joined.incident.snapshot:
+            self._save_part(part, options)
         if self._status:
             self._status.count(incident.diagnosis.findings[0].kind, incident.diagnosis.state)
-        ends_job = options.on_hang == "kill" and is_hung
-        self._tell_listeners(watch, incident, bundle, waits=ends_job)
+        ends_job = self._may_kill(incident.diagnosis, watch, options, team)
+        self._tell_listeners(watch, incident.diagnosis, bundle, waits=ends_job)
         if bundle is None:
             self._keep_journals = True
             self._voice.say(f"the job is left as it is, and its journals stay in {self._folder}")
@@ -147,24 +187,41 @@ class Coordinator:
             pids.insert(0, self._plan.pid)
         actions.end_processes(pids)
 
+    def _handle(
+        self, watch: JobWatch, event: Event | Aftermath | Joined | Told, options: settings.Settings, team: "Team | None" = None
+    ) -> None:
+        if isinstance(event, Incident):
+            self._respond(watch, Joined(event, event.snapshot), options)
+        elif isinstance(event, Joined):
+            self._respond(watch, event, options, team)
+        elif isinstance(event, Told):
+            assert team is not None
+            self._pass_on(team, event, options)
+        elif isinstance(event, Aftermath):
+            self._add_endings(watch, event)
+        else:
+            self._last_words = None if isinstance(event, Recovery) else self._last_words
+            self._voice.say(event.text)
+
     def _tick(self) -> None:
         self._registry.refresh()
         options = self._settings()
         for watch in list(self._registry.watches):
             if watch not in self._registry.watches:
                 continue
-            for event in () if self._has_killed else watch.tick(options, self._interrupted_ns):
-                if isinstance(event, Incident):
-                    self._respond(watch, event, options)
-                elif isinstance(event, Aftermath):
-                    self._add_endings(watch, event)
-                else:
-                    self._last_words = None if isinstance(event, Recovery) else self._last_words
-                    self._voice.say(event.text)
+            if not self._has_killed:
+                self._teams.form(watch, options)
+                for event in watch.tick(options, self._interrupted_ns):
+                    self._handle(watch, event, options)
+            self._teams.update(watch, watch.is_over or self._has_killed)
             if watch.is_over or not watch.has_open_incident:
                 self._saved.pop(watch, None)
             if watch.is_over:
                 self._registry.retire(watch, self._keep_journals)
+        self._teams.drop_all_but(self._registry.watches)
+        for team in self._teams.active:
+            for event in team.tick():
+                self._handle(team.share.watch, event, options, team)
         self._publish(options.listen)
         if self._agent_check and (complaint := self._agent_check.complaint(self._registry.processes)):
             self._voice.say(complaint)
@@ -174,6 +231,7 @@ class Coordinator:
             self._tick()
         except Exception as error:
             places.log_internal_error(error)
+            self._teams.abandon_ended()
             if not self._has_failed:
                 self._has_failed = self._keep_journals = True
                 where = traceback.extract_tb(error.__traceback__)[-1]
@@ -212,8 +270,11 @@ class Coordinator:
             command_ended = self._command_ended  # as of before the tick, which must see the ranks' ends
             self._guarded_tick()
             everyone_ended = all(tracked.has_ended for tracked in self._registry.processes.values())
-            has_left = everyone_ended and (command_ended or self._link is None) and self._leave()
-            if command_ended and self._link:
+            is_alone = not self._teams.active
+            has_left = everyone_ended and is_alone and (command_ended or self._link is None) and self._leave()
+            if command_ended and self._link and any(team.holds_exit for team in self._teams.active):
+                run_link.send(self._link, run_link.JOINING)
+            elif command_ended and self._link:
                 self._settle(self._link)
                 self._link = None
             if has_left:

@@ -10,6 +10,7 @@ import msgspec
 INTERRUPTED = b"interrupted"  # run: the job was told to stop
 ENDED = b"ended"  # run: the command has exited
 KILLING = b"killing"  # coordinator: it is ending the job
+JOINING = b"joining"  # coordinator: it needs more time, for the other nodes
 SETTLED = b"settled"  # coordinator: all that there is to report is out
 GONE = b""
 _MAX_MESSAGE = 1 << 17

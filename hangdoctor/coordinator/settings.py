@@ -19,6 +19,8 @@ class Settings(msgspec.Struct):
     phase_budgets: dict[str, float] = {}
     listen: str | None = None
     nccl_ras: bool = False
+    join: str | None = None
+    job_id: str | None = None
 
 
 def parse_budgets(pairs: Iterable[str]) -> dict[str, str]:

@@ -28,6 +28,7 @@ _FORWARDED = {
 }
 _AWAITED = {*_FORWARDED, signal.SIGCHLD}
 _LAST_REPORT_S = 10.0
+_JOINT_REPORT_S = 50.0
 
 
 class Supervisor:
@@ -102,6 +103,7 @@ class Supervisor:
         heard: set[bytes] = set()
         while heard.isdisjoint([run_link.SETTLED, run_link.GONE]) and time.monotonic() < deadline:
             if (message := run_link.receive(link, 0.1)) is not None:
+                deadline += _JOINT_REPORT_S if message == run_link.JOINING and message not in heard else 0
                 heard.add(message)
             elif signal.sigtimedwait(_STOP_REQUESTS, 0) or _is_stopped(coordinator.pid):
                 break

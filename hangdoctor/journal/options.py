@@ -26,6 +26,15 @@ def address(value: object) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
+def _meeting_place(join: "str | os.PathLike[str]") -> str:
+    """A bare word is more likely a slip than a directory."""
+    if isinstance(join, str) and (join in ("auto", "off", "store") or "://" in join):
+        return join
+    if isinstance(join, os.PathLike) or (isinstance(join, str) and "/" in join):
+        return os.path.abspath(join)
+    raise ValueError(f"join must be auto, off, store or a shared directory, such as /shared/hangdoctor; got {join!r}")
+
+
 def checked(
     stall_after: object = None,
     out: "str | os.PathLike[str] | None" = None,
@@ -34,6 +43,8 @@ def checked(
     phase_budgets: Mapping[str, object] | None = None,
     listen: object = None,
     nccl_ras: object = None,
+    join: "str | os.PathLike[str] | None" = None,
+    job_id: object = None,
 ) -> dict[str, object]:
     """Returns the options that were given, as plain data."""
     options: dict[str, object] = {}
@@ -60,4 +71,8 @@ def checked(
         if (is_on := _SWITCH.get(str(nccl_ras).lower())) is None:
             raise ValueError(f"nccl_ras must be 1 or 0, or True or False; got {nccl_ras!r}")
         options["nccl_ras"] = is_on
+    if join is not None:
+        options["join"] = _meeting_place(join)
+    if job_id is not None:
+        options["job_id"] = str(job_id)
     return options

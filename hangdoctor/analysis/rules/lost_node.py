@@ -57,7 +57,7 @@ def _is_held_up(graph: WaitGraph, wait: Wait, gone: set[int]) -> bool:
 
 
 def _reading(job: Job, silence: Silence) -> str:
-    said = f"{_name(silence)} has been silent for {silence.lasted_s:.0f} s"
+    said = f"{_name(silence)} fell silent"
     if silence.failed:
         return f"{said}; by its last word, {name_ranks(silence.failed)} had failed"
     if _ranks_went_on(job, silence):

@@ -1,0 +1,199 @@
+"""Real multi-node torchrun across network namespaces."""
+
+import glob
+import os
+import signal
+import time
+
+import msgspec
+import pytest
+import torch
+import torch.distributed as dist
+
+import hangdoctor
+from hangdoctor.bundle.reader import read_bundle
+from hangdoctor.model.diagnosis import Diagnosis
+from support.cluster import Cluster
+from support.in_job import ready, steps
+from support.jobs import cli, lines, sole_finding, words
+from support.node_faults import crashes_and_then_hangs, last_rank_stays_away, steady, steps_until_go
+
+each_way = pytest.mark.parametrize("join", ["store", "directory"])
+
+
+def analyze(*paths):
+    return msgspec.json.decode(cli("analyze", *paths, "--json").stdout, type=Diagnosis)
+
+
+@each_way
+def test_culprit_on_the_second_node(tmp_path, join):
+    cluster = Cluster(tmp_path).start(last_rank_stays_away, join).settle().go()
+    first, second = cluster.nodes
+    finding = sole_finding(cluster.diagnosis(), "absent", [2])
+    assert finding.waiting == [0, 1] and cluster.line() in lines(finding)
+    cluster.wait_for(lambda: first.parts and second.parts and finding.headline in second.stderr)
+    assert len(first.bundles) == 1 and not second.bundles
+    assert [rank.rank for rank in read_bundle(second.parts[0]).ranks] == [1, 2]
+    assert sole_finding(analyze(*second.parts, *first.parts), "absent", [2]).headline == finding.headline
+    sole_finding(analyze(*first.parts), "undecided", [])
+
+
+@each_way
+def test_killed_node(tmp_path, join):
+    cluster = Cluster(tmp_path).start(steady, join).settle()
+    cluster.nodes[1].kill()
+    assert "node node1 (ranks 1-2)" in sole_finding(cluster.diagnosis(), "exited", [1, 2]).headline
+
+
+@each_way
+def test_joining_node_killed(tmp_path, join):
+    cluster = Cluster(tmp_path, (1, 1, 1)).start(steady, join).settle()
+    cluster.nodes[0].kill()
+    finding = sole_finding(cluster.diagnosis(node=2), "exited", [0])
+    for node in cluster.nodes[1:]:
+        node.process.wait(60)
+    # The directory outlives the first node, so the last takes over. The store does not, so each speaks for itself.
+    assert finding.confidence == ("likely" if join == "directory" else "possible")
+    assert len(cluster.nodes[1].bundles) == (join == "store")
+    kept = [path for node in cluster.nodes[1:] for path in node.parts or node.bundles]
+    assert sole_finding(analyze(*kept), "exited", [0]).confidence == "likely"
+
+
+@each_way
+def test_partition(tmp_path, join):
+    cluster = Cluster(tmp_path).start(steady, join).settle()
+    cluster.nodes[1].cut_off()
+    diagnosis = cluster.diagnosis()
+    if join == "store":  # from either side alone, the other might as well be dead
+        for node in (0, 1):
+            finding = sole_finding(cluster.diagnosis(node), "undecided", [])
+            assert f"node node{1 - node}" in finding.headline and "down or cut off" in words(finding)
+        diagnosis = analyze(*cluster.nodes[0].bundles, *cluster.nodes[1].bundles)
+    assert "the link between nodes node0 and node1 is cut" in sole_finding(diagnosis, "transport", []).headline
+
+
+@each_way
+def test_elastic_restart(tmp_path, join):
+    cluster = Cluster(tmp_path).start(crashes_and_then_hangs, join, restarts=1, init=False).settle().go()
+    sole_finding(cluster.diagnosis(), "exited", [2])
+    cluster.wait_for(lambda: sum(node.stdout.count("ready") for node in cluster.nodes) == 6)
+    (tmp_path / "go-again").touch()
+    assert cluster.line() in lines(sole_finding(cluster.diagnosis(bundle=1), "absent", [1]))
+    first, second = (read_bundle(path) for path in cluster.nodes[0].bundles)
+    assert first.launch.attempt != second.launch.attempt and len(first.ranks) == len(second.ranks) == 3
+    assert {rank.pid for rank in first.ranks}.isdisjoint(rank.pid for rank in second.ranks)
+    assert not cluster.nodes[1].bundles
+
+
+def test_dead_coordinator_is_no_dead_node(tmp_path):
+    cluster = Cluster(tmp_path).start(last_rank_stays_away, "directory").settle()
+    cluster.nodes[1].signal_all(signal.SIGKILL, naming="cli.coordinate")
+    time.sleep(6)
+    assert not cluster.nodes[0].bundles
+    finding = sole_finding(cluster.go().diagnosis(), "undecided", [])
+    assert "only its coordinator was lost" in words(finding)
+
+
+def pauses_and_finishes(rank):
+    steps_until_go(rank)
+    with hangdoctor.phase("checkpoint", timeout=60):
+        time.sleep(6 if rank == 0 else 0)
+    steps(3)
+    if rank == 0:
+        with hangdoctor.idle():
+            time.sleep(6)
+    dist.broadcast(torch.ones(4), 0)
+    steps(3)
+
+
+@each_way
+def test_excuses_hold_across_nodes_and_nothing_is_left(tmp_path, join):
+    cluster = Cluster(tmp_path).start(pauses_and_finishes, join).settle().go()
+    assert cluster.wait() == [0, 0]
+    cluster.wait_for(lambda: not any(node.processes() for node in cluster.nodes))
+    assert not cluster.said() and not glob.glob(f"{tmp_path}/*/hangdoctor-*")
+
+
+def receives_from_a_rank_that_is_stuck(rank):
+    steps_until_go(rank)
+    if rank == 1:
+        time.sleep(1000)  # culprit
+    dist.recv(torch.ones(4), 1)
+
+
+def test_clock_skew_and_a_wait_that_one_node_takes_for_idle(tmp_path):
+    if not (library := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):
+        pytest.skip("needs libfaketime")
+    skewed = {"LD_PRELOAD": library[0], "FAKETIME": "-5h", "DONT_FAKE_MONOTONIC": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"}
+    cluster = Cluster(tmp_path, (1, 1))
+    cluster.start(receives_from_a_rank_that_is_stuck, "directory", run=None, env=lambda node: skewed if node else {})
+    finding = sole_finding(cluster.settle().go().diagnosis(), "absent", [1])
+    assert cluster.line() in lines(finding) and finding.waited_s < 100
+    (part,) = cluster.wait_for(lambda: cluster.nodes[1].parts)
+    assert time.time() - read_bundle(part).ranks[0].observed_ns / 1e9 > 4 * 3600
+
+
+def late_once(rank):
+    steps_until_go(rank)
+    while rank == 1 and not os.path.exists("../go-again"):
+        time.sleep(0.1)
+    while True:
+        steps(1)
+        time.sleep(0.1)
+
+
+def test_recovery(tmp_path):
+    cluster = Cluster(tmp_path, (1, 1)).start(late_once, "directory").settle().go()
+    sole_finding(cluster.diagnosis(), "absent", [1])
+    time.sleep(3)
+    assert "recovered" not in cluster.nodes[0].stderr
+    (tmp_path / "go-again").touch()
+    cluster.wait_for(lambda: "the job has recovered" in cluster.nodes[0].stderr)
+    assert len(cluster.nodes[0].bundles) == 1
+
+
+@pytest.mark.parametrize("secret", ["", "0123456789abcdef0123"])
+def test_a_node_kills_on_anothers_word_only_with_the_users_secret(tmp_path, secret):
+    cluster = Cluster(tmp_path, (1, 1))
+    cluster.start(last_rank_stays_away, "store", run=["--on-hang=kill"], env=lambda _: {"HANGDOCTOR_SECRET": secret})
+    first, second = cluster.settle().go().nodes
+    assert first.process.wait(60) == 3
+    if secret:
+        assert second.process.wait(60) == 3
+        assert secret not in msgspec.json.encode(read_bundle(first.bundles[0])).decode()
+    else:
+        cluster.wait_for(lambda: "not ending this node's ranks on another node's word" in second.stderr)
+        assert second.process.poll() is None
+
+
+def test_two_jobs_on_the_same_nodes(tmp_path):
+    cluster = Cluster(tmp_path, (1, 1))
+    cluster.start(steady, "directory", port=29600, run=["--out=other"])
+    cluster.start(last_rank_stays_away, "directory")
+    cluster.wait_for(lambda: sum(node.stdout.count("ready") for node in cluster.nodes) == 4)
+    sole_finding(cluster.go().diagnosis(), "absent", [1])
+    ranks = read_bundle(cluster.nodes[0].bundles[0]).ranks
+    assert [rank.environment["MASTER_PORT"] for rank in ranks] == ["29500"] * 2
+    assert not glob.glob(f"{tmp_path}/*/other")
+
+
+def test_job_that_a_scheduler_stops(tmp_path):
+    cluster = Cluster(tmp_path, (1, 1)).start(steady, "directory").settle()
+    for node in cluster.nodes:
+        node.process.terminate()
+    cluster.wait_for(lambda: not any(node.processes() for node in cluster.nodes))
+    assert not cluster.said()
+
+
+def says_ready(rank):
+    ready(rank)
+    time.sleep(1000)
+
+
+def test_job_on_one_node_opens_no_port(tmp_path):
+    cluster = Cluster(tmp_path, (2,)).start(says_ready, "store")
+    (node,) = cluster.nodes
+    cluster.wait_for(lambda: node.stdout.count("ready") == 2)
+    time.sleep(4)
+    (coordinator,) = node.processes("cli.coordinate")
+    assert not coordinator.net_connections() and not coordinator.children()
