@@ -20,7 +20,7 @@ _MARK = "TEST_NODE"
 
 
 def needs_namespaces():
-    needs("unshare", "--net", "--uts", "sh", "-c", "ip link add a type veth peer name b && ip link add c type bridge")
+    needs("unshare", "--net", "--uts", "sh", "-c", "ip link add v0 type veth && ip link add b0 type bridge")
     needs("nsenter", "--version")
 
 
