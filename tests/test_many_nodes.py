@@ -9,14 +9,14 @@ import msgspec
 import pytest
 import torch
 import torch.distributed as dist
-
-import hangdoctor
-from hangdoctor.bundle.reader import read_bundle
-from hangdoctor.model.diagnosis import Diagnosis
 from support.cluster import Cluster
 from support.in_job import ready, steps
 from support.jobs import cli, lines, sole_finding, words
 from support.node_faults import crashes_and_then_hangs, last_rank_stays_away, steady, steps_until_go
+
+import hangdoctor
+from hangdoctor.bundle.reader import read_bundle
+from hangdoctor.model.diagnosis import Diagnosis
 
 each_way = pytest.mark.parametrize("join", ["store", "directory"])
 
@@ -124,7 +124,12 @@ def receives_from_a_rank_that_is_stuck(rank):
 def test_clock_skew_and_a_wait_that_one_node_takes_for_idle(tmp_path):
     if not (library := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):
         pytest.skip("needs libfaketime")
-    skewed = {"LD_PRELOAD": library[0], "FAKETIME": "-5h", "DONT_FAKE_MONOTONIC": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"}
+    skewed = {
+        "LD_PRELOAD": library[0],
+        "FAKETIME": "-5h",
+        "DONT_FAKE_MONOTONIC": "1",
+        "FAKETIME_FORCE_MONOTONIC_FIX": "0",
+    }
     cluster = Cluster(tmp_path, (1, 1))
     cluster.start(receives_from_a_rank_that_is_stuck, "directory", run=None, env=lambda node: skewed if node else {})
     finding = sole_finding(cluster.settle().go().diagnosis(), "absent", [1])
@@ -196,4 +201,4 @@ def test_job_on_one_node_opens_no_port(tmp_path):
     cluster.wait_for(lambda: node.stdout.count("ready") == 2)
     time.sleep(4)
     (coordinator,) = node.processes("cli.coordinate")
-    assert not coordinator.net_connections() and not coordinator.children()
+    assert not node.coordinator_listens() and not coordinator.children()

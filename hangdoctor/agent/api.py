@@ -63,8 +63,14 @@ def enable(
     if on_diagnosis is not None and not callable(on_diagnosis):
         raise ValueError(f"on_diagnosis must be a function that takes one argument; got {on_diagnosis!r}")
     with guard.guarded():
+        import json
+        import os
+
         from hangdoctor.agent import startup
 
+        if options:  # for a plugin to hand on to other nodes, also from a child of this process
+            earlier = json.loads(os.environ.get("HANGDOCTOR_KEYWORDS") or "{}")
+            os.environ["HANGDOCTOR_KEYWORDS"] = json.dumps(earlier | options)
         startup.enable(options, on_diagnosis)
 
 

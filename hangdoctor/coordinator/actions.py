@@ -10,11 +10,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import psutil
 
+from hangdoctor.bundle import retention
 from hangdoctor.bundle.writer import replace_bundle, write_bundle
 from hangdoctor.collectors.deadline import Unavailable, gather, wait_until
 from hangdoctor.coordinator.incident import Incident
@@ -72,6 +74,7 @@ def save(incident: Incident, out: str, summary: str, output: str, say: Callable[
     for name, folder in ((out, lambda: out), (spare, lambda: places.make_private_folder(spare))):
         written = write_to(folder)
         if isinstance(written, Path):
+            gather({0: partial(retention.prune_beside, written)}, 2)
             return written
         say(f"cannot write a bundle to {name} ({written}); choose another folder with --out")
     return None

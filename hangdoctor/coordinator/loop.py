@@ -21,7 +21,7 @@ from hangdoctor.coordinator.job_watch import JobWatch
 from hangdoctor.coordinator.nodes.teams import Teams
 from hangdoctor.coordinator.ras_query import add_ras
 from hangdoctor.coordinator.registry import Registry
-from hangdoctor.journal import coordinator_process, places
+from hangdoctor.journal import coordinator_process, leftovers, places
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.snapshot import Snapshot
 
@@ -119,7 +119,8 @@ class Coordinator:
             actions.save_again(incident, bundle, self._renderer.summary(incident), self._output_tail(), self._voice.say)
 
     def _save_part(self, part: Snapshot, options: settings.Settings) -> Path | None:
-        incident, out = Incident(part, diagnose(part)), os.path.join(self._directory, options.out, _PARTS)
+        named = msgspec.structs.replace(part, name=f"{part.processes[0].host[:30]}-{part.name}")
+        incident, out = Incident(named, diagnose(named)), os.path.join(self._directory, options.out, _PARTS)
         return actions.save(incident, out, self._renderer.summary(incident), self._output_tail(), self._voice.say)
 
     def _may_kill(self, diagnosis: Diagnosis, watch: JobWatch, options: settings.Settings, team: "Team | None") -> bool:
@@ -188,7 +189,11 @@ class Coordinator:
         actions.end_processes(pids)
 
     def _handle(
-        self, watch: JobWatch, event: Event | Aftermath | Joined | Told, options: settings.Settings, team: "Team | None" = None
+        self,
+        watch: JobWatch,
+        event: Event | Aftermath | Joined | Told,
+        options: settings.Settings,
+        team: "Team | None" = None,
     ) -> None:
         if isinstance(event, Incident):
             self._respond(watch, Joined(event, event.snapshot), options)
@@ -220,8 +225,8 @@ class Coordinator:
                 self._registry.retire(watch, self._keep_journals)
         self._teams.drop_all_but(self._registry.watches)
         for team in self._teams.active:
-            for event in team.tick():
-                self._handle(team.share.watch, event, options, team)
+            for news in team.tick():
+                self._handle(team.share.watch, news, options, team)
         self._publish(options.listen)
         if self._agent_check and (complaint := self._agent_check.complaint(self._registry.processes)):
             self._voice.say(complaint)
@@ -259,11 +264,11 @@ class Coordinator:
         if self._registry.has_newcomers() and (lock := coordinator_process.take_lock(str(self._folder))):
             self._lock = lock
             return False
-        with contextlib.suppress(OSError):
-            self._folder.rmdir()
+        places.remove_job_folder(str(self._folder))
         return True
 
     def run(self) -> None:
+        gather({0: leftovers.prune}, 2)
         while self._link and not self._plan:  # a fault may be there at the first look
             self._listen(_TICK_S)
         while True:

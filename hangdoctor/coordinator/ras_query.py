@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.bundle.merge import merge
 from hangdoctor.collectors import nccl_ras
 from hangdoctor.collectors.deadline import Unavailable, gather
 from hangdoctor.coordinator import actions
@@ -45,7 +46,8 @@ def add_ras(
         gaps = [Gap("NCCL's RAS", str(answer)), *snapshot.gaps]  # first, since a report shows only a few
         incident = Incident(structs.replace(snapshot, gaps=gaps), incident.diagnosis)
     else:
-        snapshot = structs.replace(snapshot, ras=answer)
+        answered = structs.replace(here or snapshot, ras=answer)
+        snapshot = merge([snapshot, answered]) if snapshot.nodes else answered
         incident = Incident(snapshot, diagnose(snapshot))
     if bundle:
         actions.save_again(incident, bundle, summarise(incident), output, say)

@@ -64,6 +64,7 @@ class Supervisor:
 
     def _start_job(self, command: Sequence[str]) -> int:
         environment = {**os.environ, "HANGDOCTOR": "1", places.FOLDER_VARIABLE: str(self.folder)}
+        environment["HANGDOCTOR_FLAGS"] = msgspec.json.encode(self._options).decode()  # for a plugin to hand on
         redirections = [(os.POSIX_SPAWN_DUP2, c.job_end, target) for c in self._channels for target in c.targets]
         return os.posix_spawnp(
             command[0],
@@ -118,6 +119,7 @@ class Supervisor:
             pid = self._start_job(command)
         except OSError:
             shutil.rmtree(self.folder, ignore_errors=True)
+            places.remove_job_folder(str(self.folder))
             raise
         finally:
             _close(channel.job_end for channel in self._channels)

@@ -108,10 +108,12 @@ class Node(Namespace):
             "nft add rule inet cut in iifname eth0 drop; nft add rule inet cut out oifname eth0 drop"
         )
 
-    def listening_ports(self):
-        table = Path(f"/proc/{self.holder.pid}/net")
-        rows = [row.split() for name in ("tcp", "tcp6") for row in (table / name).read_text().splitlines()[1:]]
-        return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}
+    def coordinator_listens(self):
+        tables = Path(f"/proc/{self.holder.pid}/net")
+        rows = [row.split() for name in ("tcp", "tcp6") for row in (tables / name).read_text().splitlines()[1:]]
+        listeners = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
+        descriptors = (path for p in self.processes("cli.coordinate") for path in Path(f"/proc/{p.pid}/fd").iterdir())
+        return any(os.path.basename(os.path.realpath(path)) in listeners for path in descriptors)
 
 
 class Cluster:
@@ -154,12 +156,7 @@ class Cluster:
     def settle(self):
         """Until every rank has called ready(), and each node's coordinator has found the others."""
         self.wait_for(lambda: sum(node.stdout.count("ready") for node in self.nodes) >= sum(self.ranks))
-
-        def has_door(node):
-            coordinators = node.processes("cli.coordinate")
-            return any(c.status == "LISTEN" for process in coordinators for c in process.net_connections())
-
-        self.wait_for(lambda: all(map(has_door, self.nodes)))
+        self.wait_for(lambda: all(node.coordinator_listens() for node in self.nodes))
         time.sleep(3)  # for the first knocks
         return self
 

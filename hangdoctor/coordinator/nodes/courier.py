@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from hangdoctor.journal import coordinator_process
-from hangdoctor.plugin.exchange import Exchange, Meeting
+from hangdoctor.model.exchange import Exchange, Meeting
 
 STORE, DIRECTORY = "store", "file"
 _ENTRY_POINTS = "hangdoctor.exchanges"

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from hangdoctor.journal import places
-from hangdoctor.plugin.exchange import Meeting
+from hangdoctor.model.exchange import Meeting
 
 _FOLDER = re.compile(r"hangdoctor-job-[0-9a-f]{24}")
 _SECRET = "secret"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hangdoctor.coordinator.job_watch import JobWatch
 from hangdoctor.coordinator.nodes.courier import DIRECTORY, STORE
 from hangdoctor.coordinator.settings import Settings
-from hangdoctor.plugin.exchange import Meeting
+from hangdoctor.model.exchange import Meeting
 
 SECRET_VARIABLE = "HANGDOCTOR_SECRET"
 _SHORTEST_SECRET = 16

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from torch.distributed import TCPStore
 
-from hangdoctor.plugin.exchange import Meeting
+from hangdoctor.model.exchange import Meeting
 
 _TIMEOUT = timedelta(seconds=2)
 _HOSTED = "hosted"
