@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 HOOK = "hangdoctor.pth"
@@ -22,6 +23,14 @@ class BuildWithHook(build_py):
                 self.copy_file(str(script), examples)
 
 
+class BuildCoreIfPossible(build_ext):
+    def run(self) -> None:
+        # `attach` and `analyze` need no core, so a user's install goes on without it. A developer's build must fail.
+        for extension in self.extensions:
+            extension.optional = not (self.inplace or self.editable_mode)
+        super().run()
+
+
 def native_files(pattern: str) -> list[str]:
     return sorted(str(path) for path in Path("hangdoctor").glob(f"*/native/{pattern}"))
 
@@ -34,4 +43,7 @@ core = Extension(
     libraries=["pthread", "dl"],
 )
 
-setup(ext_modules=[core] if sys.platform == "linux" else [], cmdclass={"build_py": BuildWithHook})
+setup(
+    ext_modules=[core] if sys.platform == "linux" else [],
+    cmdclass={"build_py": BuildWithHook, "build_ext": BuildCoreIfPossible},
+)

@@ -129,4 +129,4 @@ def test_run_says_so_while_a_job_without_the_agent_is_still_running(start):
         subprocess.run([sys.executable, "-c", "import time, torch; time.sleep(100)"], env=environment)
 
     job = start(job, launcher=None)
-    assert job.wait_for(lambda: "does not have hangdoctor, so it is not watched" in job.stderr)
+    assert job.wait_for(lambda: "has no agent, so it is not watched" in job.stderr)

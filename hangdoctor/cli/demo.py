@@ -115,6 +115,16 @@ def _make_bundle(script: Path, demo: _Demo, out: str) -> Path:
             raise Failure(f"cannot put the bundle in {out} ({error}); choose another --out") from None
 
 
+def _require_agent() -> None:
+    from hangdoctor.collectors.deadline import Unavailable
+    from hangdoctor.collectors.readiness import try_agent
+
+    try:
+        try_agent()
+    except Unavailable as error:
+        raise Failure(f"this demo needs the agent, and `demo silent-server` does not: {error}") from None
+
+
 @click.command()
 @click.argument("name", type=click.Choice(list(_DEMOS)), default="swallowed-error")
 @out_option
@@ -128,6 +138,8 @@ def demo(name: str, out: str) -> None:
     from hangdoctor.bundle.reader import read_bundle
     from hangdoctor.cli.compare import show_comparison
 
+    if chosen.way != "watch":
+        _require_agent()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A wheel has them inside the package, and a checkout beside it.
     examples = next(folder for parent in (_PACKAGE, _PACKAGE.parent) if (folder := parent / "examples").is_dir())

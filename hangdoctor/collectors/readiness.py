@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -41,14 +42,17 @@ def _idle_python() -> Iterator[int]:
         yield child.pid
 
 
-def _agent() -> str:
+def try_agent() -> str:
     with tempfile.TemporaryDirectory() as folder:
         program = "import sys; sys.exit('hangdoctor.agent._core' not in sys.modules)"
         environment = {"PATH": os.defpath, **os.environ, "HANGDOCTOR": "1", places.ROOT_VARIABLE: folder, "RANK": ""}
-        if subprocess.call([sys.executable, "-c", program], env=environment, cwd=folder):
-            raise Unavailable(
-                "it does not start with HANGDOCTOR=1; install hangdoctor with pip, not through PYTHONPATH"
-            )
+        done = subprocess.run(
+            [sys.executable, "-c", program], env=environment, cwd=folder, capture_output=True, errors="replace"
+        )
+    if done.returncode and (warning := re.search(r"^hangdoctor: (.*?)( \(pid .*)?$", done.stderr, re.MULTILINE)):
+        raise Unavailable(warning[1])
+    if done.returncode:
+        raise Unavailable("it does not start with HANGDOCTOR=1; install hangdoctor with pip, not through PYTHONPATH")
     return f"starts in {sys.executable}; for `run`, the job must use this Python"
 
 
@@ -125,7 +129,7 @@ def _space(folder: str, needed: int, remedy: str) -> str:
 
 def run_checks() -> list[Check]:
     checks: dict[str, Callable[[], str]] = {
-        "agent": _agent,
+        "agent": try_agent,
         "ptrace": _ptrace,
         "py-spy": _py_spy,
         "debugger": _debugger,

@@ -17,7 +17,8 @@ _START_UP_S = 1.5
 def advice(python: str = "python") -> str:
     return (
         f"install hangdoctor into the job's own environment (`{python} -m pip install <hangdoctor's folder or URL>`), "
-        "and do not start Python with -S or an emptied environment"
+        "and do not start Python with -S or an emptied environment; "
+        f"if it is installed, `{python} -m hangdoctor check` says what is missing"
     )
 
 
@@ -41,7 +42,5 @@ class MissingAgentCheck:
                 if is_settled and not is_fork and "python" in process.exe() and loaded_torch_libraries(pid):
                     self.has_spoken = True
                     python = (process.cmdline() or ["python"])[0]
-                    return (
-                        f"the job's Python (pid {pid}) does not have hangdoctor, so it is not watched; {advice(python)}"
-                    )
+                    return f"the job's Python (pid {pid}) has no agent, so it is not watched; {advice(python)}"
         return None
