@@ -7,6 +7,7 @@ from hangdoctor.cli.analyze import analyze
 from hangdoctor.cli.attach import attach
 from hangdoctor.cli.check import check
 from hangdoctor.cli.compare import compare
+from hangdoctor.cli.completion import add_completions
 from hangdoctor.cli.demo import demo
 from hangdoctor.cli.explain import explain
 from hangdoctor.cli.report import report
@@ -22,3 +23,6 @@ from hangdoctor.cli.watch import watch
 @click.version_option(__version__, prog_name="hangdoctor")
 def main() -> None:
     """Find the rank, operation and line at which a distributed PyTorch job hung."""
+
+
+add_completions(main.commands.values())
