@@ -1,4 +1,7 @@
-"""Files of every released format still open whole. Both fixtures are of `hangdoctor demo uneven-batches`."""
+"""Files of every released format still open whole. The fixtures were written by release 0.1.0, and never change.
+
+Two are of `hangdoctor demo uneven-batches`. The third is made up, with a value in every field of that release's model.
+"""
 
 import json
 import random
@@ -33,10 +36,28 @@ def check(snapshot):
 
 
 def test_bundle_v1():
-    check(snapshot := read_bundle(FIXTURES / "bundle-v1.zip"))
+    check(read_bundle(FIXTURES / "bundle-v1.zip"))
+
+
+@pytest.mark.parametrize("name", ["bundle-v1.zip", "bundle-v1-every-field.zip"])
+def test_no_field_of_a_bundle_is_lost(name):
+    with zipfile.ZipFile(FIXTURES / name) as bundle:
+        processes = [json.loads(bundle.read(name)) for name in json.loads(bundle.read("manifest.json"))["processes"]]
+        written = {**json.loads(bundle.read("snapshot.json")), "processes": processes}
+    assert json.loads(msgspec.json.encode(read_bundle(FIXTURES / name))) == written
+
+
+def field_paths(value, path=""):
+    if isinstance(value, dict):
+        return {path}.union(*(field_paths(item, f"{path}.{key}") for key, item in value.items()))
+    return {path}.union(*(field_paths(item, path) for item in value)) if isinstance(value, list) else {path}
+
+
+def test_json_keeps_every_field_that_was_released():
     with zipfile.ZipFile(FIXTURES / "bundle-v1.zip") as bundle:
-        written = [json.loads(bundle.read(name)) for name in json.loads(bundle.read("manifest.json"))["processes"]]
-    assert json.loads(msgspec.json.encode(snapshot.processes)) == written
+        released = json.loads(bundle.read("diagnosis.json"))
+    today = json.loads(CliRunner().invoke(main, ["analyze", str(FIXTURES / "bundle-v1.zip"), "--json"]).stdout)
+    assert field_paths(released) <= field_paths(today) and today["schema"] == released["schema"]
 
 
 def test_journals_v1(journals):
