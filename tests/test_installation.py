@@ -73,7 +73,7 @@ def test_demo_and_reports_from_a_fresh_installation(tmp_path, source, form):
     assert "prefers-color-scheme" in (tmp_path / "x.html").read_text()
 
 
-def test_installation_with_no_compiler(tmp_path, source, start):
+def test_installation_with_no_compiler(tmp_path, source, start, broken_machine):
     def job(rank):
         steps(4)
         ready(rank)

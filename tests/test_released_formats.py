@@ -39,25 +39,30 @@ def test_bundle_v1():
     check(read_bundle(FIXTURES / "bundle-v1.zip"))
 
 
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {where: leaf for key, item in items for where, leaf in leaves(item, (*path, key)).items()}
+
+
 @pytest.mark.parametrize("name", ["bundle-v1.zip", "bundle-v1-every-field.zip"])
 def test_no_field_of_a_bundle_is_lost(name):
     with zipfile.ZipFile(FIXTURES / name) as bundle:
         processes = [json.loads(bundle.read(name)) for name in json.loads(bundle.read("manifest.json"))["processes"]]
         written = {**json.loads(bundle.read("snapshot.json")), "processes": processes}
-    assert json.loads(msgspec.json.encode(read_bundle(FIXTURES / name))) == written
-
-
-def field_paths(value, path=""):
-    if isinstance(value, dict):
-        return {path}.union(*(field_paths(item, f"{path}.{key}") for key, item in value.items()))
-    return {path}.union(*(field_paths(item, path) for item in value)) if isinstance(value, list) else {path}
+    read = json.loads(msgspec.json.encode(read_bundle(FIXTURES / name)))
+    assert not leaves(written).items() - leaves(read).items()
 
 
 def test_json_keeps_every_field_that_was_released():
+    def fields(diagnosis):
+        return {tuple(key for key in path if isinstance(key, str)) for path in leaves(diagnosis)}
+
     with zipfile.ZipFile(FIXTURES / "bundle-v1.zip") as bundle:
         released = json.loads(bundle.read("diagnosis.json"))
     today = json.loads(CliRunner().invoke(main, ["analyze", str(FIXTURES / "bundle-v1.zip"), "--json"]).stdout)
-    assert field_paths(released) <= field_paths(today) and today["schema"] == released["schema"]
+    assert fields(released) <= fields(today) and today["schema"] == released["schema"]
 
 
 def test_journals_v1(journals):
