@@ -5,6 +5,10 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
+from hangdoctor.journal.places import log_internal_error
+
+_OUR_MISTAKES = (TypeError, AttributeError, LookupError, NameError, AssertionError, ArithmeticError)
+
 Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
@@ -23,6 +27,8 @@ def gather(tasks: Mapping[Key, Callable[[], Result]], seconds: float) -> dict[Ke
         except Unavailable as error:
             results[key] = error
         except Exception as error:
+            if isinstance(error, _OUR_MISTAKES):
+                log_internal_error(error)
             results[key] = Unavailable(f"{type(error).__name__}: {error}")
 
     threads = [threading.Thread(target=run, args=(key,), daemon=True) for key in tasks]

@@ -1,7 +1,6 @@
 """The jobs on this host that have an agent, from their journals alone. It asks no process anything."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ _SAMPLES = 24
 
 
 def all_folders() -> list[Path]:
-    return sorted(Path(places.base(), f"hangdoctor-{os.geteuid()}").glob("*/"))
+    return [Path(folder) for folder in places.job_folders()]
 
 
 def folders_of(pid: int) -> list[Path]:
