@@ -1,5 +1,6 @@
 """Nothing is left after a clean exit, and what faults and kills leave is bounded."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -9,8 +10,9 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import psutil
 import pytest
-from support.jobs import coordinators
+from support.jobs import coordinators, wait_for
 
 import hangdoctor
 from hangdoctor.bundle import retention
@@ -90,6 +92,18 @@ def test_pruning_of_bundles_can_be_switched_off(tmp_path, monkeypatch):
     assert crash_loop(tmp_path) == sorted(tmp_path.iterdir())
 
 
+def stalls():
+    hangdoctor.progress(1, pending=1)
+    time.sleep(999)
+
+
+def test_coordinator_prunes_bundles_and_journals(start, tmp_path):
+    old = [bundle_at(tmp_path / "hangdoctor-out", -500_000 + 10 * index, "job") for index in range(30)]
+    killed = dead_job(1, age_s=leftovers.KEPT_FOR_S + 1)
+    job = start(stalls, launcher=None)
+    job.wait_for(lambda: not killed.exists() and not all(path.exists() for path in old))
+
+
 def aged(folder, age_s):
     os.utime(folder, (time.time() - age_s,) * 2)
     return folder
@@ -148,3 +162,27 @@ def test_job_that_keeps_forking_fills_nothing_when_its_coordinator_is_dead(start
     job.assert_healthy()
     sizes = [path.stat().st_size for path in job.journals.glob("*.journal")]
     assert sizes.count(layout.FULL_SIZE) == 1 and sizes.count(layout.HELPER_SIZE) == ownership.MOST_HELPERS + 1
+
+
+def with_children():
+    hangdoctor.progress(1)
+    for method in ("fork", "spawn", "forkserver"):
+        (child := multiprocessing.get_context(method).Process(target=hangdoctor.progress)).start()
+        child.join()
+    subprocess.run([sys.executable, "-c", "pass"], check=True)
+
+
+@pytest.mark.parametrize("way", ["run", "enable", "variable"])
+def test_nothing_is_left_after_a_clean_exit(start, tmp_path, way):
+    def job(way):
+        if way == "enable":
+            hangdoctor.enable()
+        with_children()
+        assert os.listdir(os.environ["HANGDOCTOR_TMPDIR"])
+
+    (scratch := tmp_path / "tmp").mkdir()
+    environment = {"TMPDIR": str(scratch), "HOME": str(scratch), "HANGDOCTOR": "1" * (way == "variable")}
+    start(job, launcher=None, run=() if way == "run" else None, env=environment, way=way).assert_healthy()
+    wait_for(lambda: all(child.status() == "zombie" for child in psutil.Process().children(recursive=True)))
+    assert list(Path(os.environ["HANGDOCTOR_TMPDIR"]).rglob("*")) == []
+    assert {path.name for path in tmp_path.rglob("*")} == {"job.py", "stdout", "stderr", "tmp"}

@@ -118,6 +118,8 @@ def _at_exit() -> None:
     with guard.guarded():
         responder.retire()
         _leave()
+        if session.current is not None and session.current.was_left_unwatched():
+            guard.warn(f"the coordinator or its folder {session.current.folder} was gone before the job ended")
 
 
 def _watch_processes(module: ModuleType) -> None:

@@ -1,5 +1,6 @@
 """Turns a process into one that takes part in the job: full journal, heartbeat and coordinator."""
 
+import contextlib
 import os
 
 from hangdoctor.agent import guard, identity, responder, session
@@ -14,6 +15,12 @@ def open_journal() -> session.Session:
             session.current = _open_in_job_folder()
         os.environ[places.FOLDER_VARIABLE] = session.current.folder
     return session.current
+
+
+def open_helper_journal() -> None:
+    """In silence, or each of a data loader's workers would warn. One that takes part tries again."""
+    with contextlib.suppress(OSError):
+        open_journal()
 
 
 def _open_in_job_folder() -> session.Session:

@@ -83,6 +83,13 @@ class Session:
                 os.rename(os.path.join(self.folder, name), os.path.join(folder, name))
         self.folder = os.environ[places.FOLDER_VARIABLE] = folder
 
+    def was_left_unwatched(self) -> bool:
+        """False under `run`, which says so itself."""
+        if not self.grown or os.path.basename(self.folder).startswith("run-"):
+            return False
+        lock = os.path.join(self.folder, places.COORDINATOR_LOCK)
+        return not os.path.exists(self.path) or ownership.is_abandoned(lock)
+
     def ensure_coordinator(self) -> None:
         lock = coordinator_process.take_lock(self.folder)
         if lock is None:

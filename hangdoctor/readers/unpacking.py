@@ -185,7 +185,7 @@ class Unpacker:
         self._packed = max(self._packed, 0 if depth else path.stat().st_size)
         try:
             with zipfile.ZipFile(path) as archive:
-                members = [member for member in archive.infolist() if not member.is_dir()]
+                members = [member for member in archive.infolist() if member.filename and not member.is_dir()]
                 for member in members:
                     self._check_inside(name, member.filename)
                 if {"data.pkl", "version"} <= {member.filename.partition("/")[2] for member in members}:

@@ -229,7 +229,7 @@ class Job:
         for path in self.journals.glob("*.journal"):
             with contextlib.closing(JournalFile(path)) as file:
                 if file.header().group_limit:
-                    self.wait_for(lambda: file.header().mirror_state == layout.MIRROR_LIVE)
+                    self.wait_for(lambda: file.header().mirror_state != layout.MIRROR_WAITING)
                     two_beats_on = time.time_ns() + 100_000_000
                     self.wait_for(lambda at=two_beats_on: file.header().heartbeat_ns > at)
         (snapshot,) = read_folder(self.journals)

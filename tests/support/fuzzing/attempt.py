@@ -28,4 +28,4 @@ def attempt(target, content):
         undo.callback(signal.signal, signal.SIGPROF, signal.signal(signal.SIGPROF, _give_up))
         undo.callback(signal.setitimer, signal.ITIMER_PROF, 0)
         signal.setitimer(signal.ITIMER_PROF, _CPU_S)
-        target(content, Path(folder))
+        return target(content, Path(folder))

@@ -25,19 +25,19 @@ PATCH = struct.Struct("<IH")
 _BESIDE = (".stacks", ".answer", ".observed", ".recorder")
 
 
-def _report(snapshots):
-    for snapshot in snapshots:
-        diagnosis = diagnose(snapshot)
-        render_json(diagnosis)
-        render_report(diagnosis, snapshot, None, io.StringIO())
+def _report(snapshot):
+    diagnosis = diagnose(snapshot)
+    render_json(diagnosis)
+    render_report(diagnosis, snapshot, None, io.StringIO())
+    return diagnosis
 
 
 def _analyze(folder):
     try:
         snapshots = read_files([folder], lambda done, total: None)
     except InputError:
-        return
-    _report(snapshots)
+        return []
+    return list(map(_report, snapshots))
 
 
 def _json_list(content):
@@ -66,13 +66,13 @@ def journal(content, folder):
             continue
         with (path := folder / f"{index}-{10**18 + index}.journal").open("wb") as file:
             _apply(piece, file)
-    _analyze(folder)
+    return _analyze(folder)
 
 
 def archive(content, folder):
     """A bundle's bytes, or any other archive's."""
     (folder / "job.zip").write_bytes(content)
-    _analyze(folder)
+    return _analyze(folder)
 
 
 def bundle(content, folder):
@@ -83,7 +83,7 @@ def bundle(content, folder):
     with zipfile.ZipFile(folder / "job.zip", "w") as packed:
         for name, member in {format.MANIFEST: manifest, format.SNAPSHOT: snapshot, **members}.items():
             packed.writestr(name, json.dumps(member))
-    _analyze(folder)
+    return _analyze(folder)
 
 
 def part(content, folder):
@@ -93,7 +93,8 @@ def part(content, folder):
             snapshot = decode_part(sent)
         except InputError:
             continue
-        _report([snapshot])
+        return [_report(snapshot)]
+    return []
 
 
 def _parse_here(pool, content, done):
@@ -109,20 +110,20 @@ def dump(content, folder):
     for rank, each in enumerate(_json_list(content)[:16]):
         (folder / f"trace_{rank}").write_bytes(pickle.dumps(each, 2) if rank % 2 else json.dumps(each).encode())
     with mock.patch.object(DumpPool, "submit", _parse_here):  # the fuzzer cannot see into a worker
-        _analyze(folder)
+        return _analyze(folder)
 
 
 def pickles(content, folder):
     """The ranks' dumps, byte for byte. They go to the workers, whose limits are part of what is tested."""
     for rank, piece in enumerate(content.split(NEXT_FILE)[:2]):
         (folder / f"trace_{rank}").write_bytes(piece)
-    _analyze(folder)
+    return _analyze(folder)
 
 
 def log(content, folder):
     for index, piece in enumerate(content.split(NEXT_FILE)[:8]):
         (folder / f"rank{index}.log").write_bytes(piece)
-    _analyze(folder)
+    return _analyze(folder)
 
 
 TARGETS = {target.__name__: target for target in (journal, archive, bundle, part, dump, pickles, log)}
