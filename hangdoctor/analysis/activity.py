@@ -6,6 +6,7 @@ from collections import Counter
 from hangdoctor.analysis.job import Job, Rank, SharedGroup
 from hangdoctor.model.code import Frame, Frames, Stack
 from hangdoctor.model.layers import is_own_code, layer_of
+from hangdoctor.model.operations import LOADING
 from hangdoctor.model.snapshot import Process
 
 # The standard library's ways to wait for work: the function that the application calls, by file.
@@ -159,10 +160,10 @@ def is_in_torch(job: Job, rank: Rank) -> bool:
 
 
 def has_reached_steady_state(rank: Rank) -> bool:
-    """Loading a model repeats broadcasts and barriers too, so only other operations count."""
     if rank.process.progress and rank.process.progress.advanced_ns:
         return True
-    sites = Counter(op.site for op in rank.process.operations if op.name not in ("broadcast", "barrier"))
+    sites = Counter(op.site for op in rank.process.operations if op.name not in LOADING)
+    sites.update(rank.process.left_out.sites if rank.process.left_out else ())
     return sites.total() >= _STEADY_OPERATIONS or max(sites.values(), default=0) >= _STEADY_REPEATS
 
 

@@ -78,6 +78,7 @@ def add_to(draft: Draft, job: Job) -> None:
     must_agree = decision.agreed_steps >= _AGREED_TO_BLAME and (
         group or "step" in decision.notes[ranks[0].number].facts
     )
+    must_agree = must_agree and not any(rank.process.left_out for rank in ranks)  # it may have differed before
     if (
         not draft.culprits
         and must_agree

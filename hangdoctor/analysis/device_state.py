@@ -38,6 +38,9 @@ def settled(processes: list[Process]) -> list[Process]:
     keys, entered_by_all = GroupKeys(), dict[int, int]()
     for process in processes if not all(process.from_dump for process in processes) else ():
         groups = {view.id: keys.of(view) for view in process.groups if view.on_device and view.exact}
+        for view_id, seq in process.left_out.entered_by_all.items() if process.left_out else ():
+            if view_id in groups:
+                entered_by_all[groups[view_id]] = max(seq, entered_by_all.get(groups[view_id], 0))
         for op in reversed(process.operations) if groups else ():
             key = groups.get(op.group)
             if key is None or op.state != "finished" or not op.seq or op.seq <= entered_by_all.get(key, 0):
@@ -63,9 +66,11 @@ def _settle(process: Process, keys: GroupKeys, entered_by_all: dict[int, int]) -
             return replace(op, state="finished")
         return op if has_watchdog else replace(op, state="unknown")
 
-    return replace(
-        process, operations=[settle(op) if op.state == "issued" or op.timeout_s else op for op in process.operations]
-    )
+    operations = [settle(op) if op.state == "issued" or op.timeout_s else op for op in process.operations]
+    cut_ns = process.left_out.queue_ns if process.left_out else 0
+    if cut_ns and not any(op.state == "issued" and op.entered_ns < cut_ns for op in operations):
+        return replace(process, operations=[], history_unread=True)  # where its device stands was left out
+    return replace(process, operations=operations)
 
 
 class Halt(NamedTuple):

@@ -42,6 +42,15 @@ def before(rank: Rank, operation: Operation) -> list[Operation]:
     return [op for op in earlier if rank.lane(op.thread) == lane]
 
 
+def left_out_sites(rank: Rank) -> set[int]:
+    return set(rank.process.left_out.sites if rank.process.left_out else ())
+
+
+def has_gap_before(rank: Rank, operation: Operation) -> bool:
+    left_out = rank.process.left_out
+    return left_out is not None and 0 < left_out.queue_ns < operation.entered_ns
+
+
 def loop_of(tokens: Sequence[Hashable]) -> Sequence[Hashable]:
     """The body of the loop that the sequence ends in, starting with what would come next.
     It must have run three times; of nested loops, the one that explains most is taken."""
@@ -62,6 +71,8 @@ def loop_of(tokens: Sequence[Hashable]) -> Sequence[Hashable]:
 
 def keeps_own_order(rank: Rank, operation: Operation, token: Token = own_step_token) -> bool | None:
     """None for an operation from outside the loop: that may be the job's next phase, and no departure."""
+    if has_gap_before(rank, operation):
+        return None
     history = [*before(rank, operation), operation]
     tokens = [token(rank, op) for op in history]
     # A rank that skipped a call may get through a few more, on other groups, before it is stuck.
@@ -76,7 +87,7 @@ def keeps_own_order(rank: Rank, operation: Operation, token: Token = own_step_to
 def keeps_own_arguments(rank: Rank, operation: Operation, aspect: str) -> bool | None:
     read, site = ASPECTS[aspect], site_token(rank, operation)
     loop = loop_of([read(op, False) for op in before(rank, operation) if site_token(rank, op) == site])
-    return loop[0] == read(operation, False) if loop else None
+    return loop[0] == read(operation, False) if loop and not has_gap_before(rank, operation) else None
 
 
 def departing(verdicts: Mapping[int, bool | None]) -> list[int]:
@@ -100,7 +111,9 @@ def follows_peer(rank: Rank, operation: Operation, peer: Rank) -> bool | None:
     if earlier != [step_token(peer, op) for op in [*before(peer, theirs), theirs]][-_CONTEXT:]:
         return None
     since = [step_token(rank, op) for op in [*mine[index + 1 :], operation]]
-    later = (op for op in peer.process.operations if op.entered_ns > theirs.entered_ns)
+    if has_gap_before(rank, operation):
+        return None
+    later = (op for op in peer.process.operations if op.entered_ns > theirs.entered_ns and not has_gap_before(peer, op))
     theirs_since = [step_token(peer, op) for op in later][: len(since)]
     if since == theirs_since:
         return True
@@ -117,11 +130,8 @@ def new_exception(rank: Rank, call: Operation | SetupCall) -> RaisedError | None
 
 def rank_condition(job: Job, rank: Rank, operation: Operation) -> tuple[Frame, str] | None:
     """An `if` on the rank around the call, unless the rank has called its peers from under it before."""
-    earlier = {
-        frame
-        for site in {op.site for op in before(rank, operation) if _went_well(op)}
-        for frame in rank.process.sites.get(site, ())
-    }
+    sites = {op.site for op in before(rank, operation) if _went_well(op)} | left_out_sites(rank)
+    earlier = {frame for site in sites for frame in rank.process.sites.get(site, ())}
     for frame in filter(is_own_code, rank.frames(operation)):
         line = job.source(frame)
         for test in line.conditions if line and frame not in earlier else ():

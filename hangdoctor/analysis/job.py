@@ -12,7 +12,7 @@ from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.model.code import Frames, RaisedError, Stack
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import Group, Operation, SetupCall
-from hangdoctor.model.snapshot import Process, Snapshot
+from hangdoctor.model.snapshot import Process, Snapshot, is_side_thread
 
 Site = tuple[tuple[str, int, str], ...]
 """A call site in a form that is equal on every rank that called from there."""
@@ -27,6 +27,8 @@ class SharedGroup:
     views: dict[int, Group] = field(default_factory=dict)
     collectives: dict[int, dict[int, Operation]] = field(default_factory=dict)
     """By rank, then by position."""
+    left_out: dict[int, int] = field(default_factory=dict)
+    """The ranks whose history was shortened, each with the last position there that all had entered."""
     callers: set[str] = field(default_factory=set)
     """The application's functions under which a member is blocked in it."""
 
@@ -70,12 +72,17 @@ class SharedGroup:
         lasts = (
             next((seq for seq, op in own if op.state == "finished" and needs_everyone(op)), 0) for own in histories
         )
-        return max(lasts, default=0)
+        return max([0, *lasts, *(seq for rank, seq in self.left_out.items() if rank in self.comparable)])
 
     def has_finished(self, rank: int, seq: int) -> bool:
         if known := self.collectives.get(rank, {}).get(seq):
             return known.state == "finished"
         return rank in self.comparable and seq <= self.comparable[rank].completed
+
+    def unkept(self, seq: int) -> int:
+        """How many members issued something at that position which was left out."""
+        views = self.comparable
+        return sum(n in views and views[n].issued >= seq and seq not in self.collectives[n] for n in self.left_out)
 
     def at(self, seq: int) -> dict[int, Operation]:
         return {rank: self.collectives[rank][seq] for rank in self.comparable if seq in self.collectives[rank]}
@@ -156,10 +163,9 @@ class Rank:
 
     @cached_property
     def side_threads(self) -> set[int]:
-        """Threads that the application started. Autograd's work for the main thread, and are not among them."""
         named = {(op.thread, op.thread_name) for op in self.process.operations}
         named |= {(stack.thread, stack.name) for stack in self.process.stacks if not stack.is_main}
-        return {thread for thread, name in named if name and not name.startswith(("MainThread", "Dummy"))}
+        return {thread for thread, name in named if is_side_thread(name)}
 
     def lane(self, thread: int) -> int:
         """0 for the main thread and those that act for it."""
@@ -270,6 +276,8 @@ class Job:
                 group.views[rank.number] = view
                 group.collectives[rank.number] = {}
                 rank.groups[view.id] = group
+                if left_out := rank.process.left_out:
+                    group.left_out[rank.number] = left_out.entered_by_all.get(view.id, 0)
             for operation in rank.process.operations:
                 known = rank.groups.get(operation.group)
                 current = known is not None and known.views[rank.number].id == operation.group

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from hangdoctor.model.operations import SYNCHRONISING, UNNAMED, Operation, Tensor
+from hangdoctor.model.operations import UNNAMED, Operation, Tensor
+from hangdoctor.model.operations import needs_everyone as needs_everyone
 
 _FAMILIES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -15,12 +16,6 @@ _BITS = re.compile(r"[a-z]+(\d+)")
 @functools.lru_cache(maxsize=256)
 def family(name: str) -> str:
     return next((known for known in _FAMILIES if name.startswith(known)), name)
-
-
-def needs_everyone(operation: Operation) -> bool:
-    """It cannot end anywhere before every member has entered it."""
-    is_empty = bool(operation.inputs) and not any(tensor.elements for tensor in operation.inputs or ())
-    return family(operation.name) in SYNCHRONISING and not is_empty
 
 
 def element_bytes(dtype: str) -> int:

@@ -1,6 +1,6 @@
 """What each rank is blocked on, and which ranks that needs."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -90,6 +90,7 @@ class WaitFinder:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._needs_at = cache(self._collective_needs)
+        self._setups: dict[Hashable, Needs] = {}
         self._counts = {
             (number, rank.groups[link.group], link.name, link.peer, link.tag): link.count
             for number, rank in job.ranks.items()
@@ -119,6 +120,14 @@ class WaitFinder:
             return False
         return ahead.entered_ns < operation.entered_ns and not (ahead.batch and ahead.batch == operation.batch)
 
+    def _was_cut(self, number: int, line: Iterable[Operation], seq: int) -> bool:
+        """That position of a group or link was left out of its history for being far down its device's queue."""
+        left_out = self._job.ranks[number].process.left_out
+        if not left_out or not left_out.queue_ns:
+            return False
+        states = {op.seq: op.state for op in line if op.seq}
+        return seq not in states and any(at < seq and state == "issued" for at, state in states.items())
+
     def _collective_needs(self, group: SharedGroup, seq: int) -> Needs:
         missing: set[int] = set()
         inside: set[int] = set()
@@ -130,7 +139,9 @@ class WaitFinder:
             elif view is None or view.issued < seq:
                 missing.add(member)
             elif not group.has_finished(member, seq):
-                (missing if theirs and self._is_queued(member, group, theirs) else inside).add(member)
+                earlier = group.collectives[member].values()
+                queued = self._is_queued(member, group, theirs) if theirs else self._was_cut(member, earlier, seq)
+                (missing if queued else inside).add(member)
         return Needs(frozenset(missing), frozenset(unknown), frozenset(inside))
 
     def _has_answered(self, waiter: Rank, operation: Operation, group: SharedGroup, peer: Rank) -> bool | None:
@@ -148,6 +159,9 @@ class WaitFinder:
         counted = all(op.from_python for op in halves) and (count is not None or peer.process.links_complete)
         if operation.seq and counted and not any_source:
             queued = any(op.seq == operation.seq and self._is_queued(peer.number, group, op) for op in halves)
+            queued = queued or self._was_cut(
+                peer.number, (op for op in halves if op.tag == operation.tag), operation.seq
+            )
             return (count or 0) >= operation.seq and not queued
         if any(
             op.state in _OPEN and op.tag == operation.tag and not self._is_queued(peer.number, group, op)
@@ -187,15 +201,19 @@ class WaitFinder:
 
     def _setup_needs(self, call: SetupCall) -> Needs:
         members = range(call.world_size or 0) if call.name == "init_process_group" else call.members or ()
+        if (key := (call.name, call.generation, call.counter, id(call.members), call.world_size)) in self._setups:
+            return self._setups[key]
         missing, inside = set(), set()
+        unknown = {member for member in members if not self._is_known(member)} if members else {-1}
         for member in filter(self._is_known, members):
             theirs = matching_call(self._job.ranks[member], call)
-            if theirs is None:
+            if theirs is None and _may_have_been_left_out(self._job.ranks[member], call):
+                unknown.add(member)
+            elif theirs is None:
                 missing.add(member)
             elif theirs.state != "finished":
                 inside.add(member)
-        unknown = {member for member in members if not self._is_known(member)} if members else {-1}
-        return Needs(frozenset(missing), frozenset(unknown), frozenset(inside))
+        return self._setups.setdefault(key, Needs(frozenset(missing), frozenset(unknown), frozenset(inside)))
 
     def _failed_at_the_end(self, rank: Rank, operations: list[Operation]) -> Operation | None:
         """The first of the operations that the rank's history ends with, and that all failed."""
@@ -267,6 +285,14 @@ class WaitFinder:
             if is_stuck and call.name != "destroy_process_group":
                 waits.append(Wait(rank, call, None, self._setup_needs(call), call.entered_ns, call.state == "failed"))
         return waits
+
+
+def _may_have_been_left_out(rank: Rank, call: SetupCall) -> bool:
+    left_out, kept = rank.process.left_out, rank.process.setup_calls
+    if not left_out or not left_out.setup_calls:
+        return False
+    counted = [(own.generation, own.counter) for own in kept if own.counter is not None]
+    return call.counter is None or not counted or (call.generation, call.counter) < min(counted)
 
 
 def matching_call(rank: Rank, call: SetupCall) -> SetupCall | None:

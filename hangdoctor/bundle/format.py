@@ -3,11 +3,14 @@
 from msgspec import Struct
 
 FORMAT = "hangdoctor-bundle"
-VERSION = 1
+VERSION = 2
+UNPACKED_VERSION = 1
+"""A bundle with no packs is still written as this, so that earlier releases open it."""
 
 MANIFEST = "manifest.json"
 SNAPSHOT = "snapshot.json"
 PROCESSES = "processes/"
+PACKS = "packs/"
 DIAGNOSIS = "diagnosis.json"
 SUMMARY = "summary.txt"
 OUTPUT = "output.txt"
@@ -19,3 +22,4 @@ class Manifest(Struct):
     hangdoctor: str = ""
     created: str = ""
     processes: list[str] = []
+    packs: list[str] = []

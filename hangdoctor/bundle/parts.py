@@ -3,13 +3,44 @@
 import zlib
 
 import msgspec
+from msgspec.structs import replace
 
+from hangdoctor.bundle.packing import Pack, Unpacker, pack
+from hangdoctor.bundle.trimming import WHOLE_UP_TO, trimmed
+from hangdoctor.model.errors import InputError
 from hangdoctor.model.snapshot import Snapshot
+
+_MAX_BYTES = 128 << 20
+_DECODER = msgspec.msgpack.Decoder(tuple[Snapshot, Pack])
 
 
 def encode_part(snapshot: Snapshot) -> bytes:
-    return zlib.compress(msgspec.msgpack.encode(snapshot), 1)
+    """The larger the job, the less of each rank's history it holds."""
+    snapshot = trimmed(snapshot, max((process.world_size or 0 for process in snapshot.processes), default=0))
+    return zlib.compress(msgspec.msgpack.encode((replace(snapshot, processes=[]), pack(snapshot.processes))), 1)
+
+
+def _expanded(content: bytes) -> bytes:
+    stream = zlib.decompressobj()
+    expanded = stream.decompress(content, _MAX_BYTES)
+    if not stream.eof:
+        raise ValueError(
+            f"it expands to more than {_MAX_BYTES >> 20} MB" if stream.unconsumed_tail else "it is cut short"
+        )
+    return expanded
 
 
 def decode_part(content: bytes) -> Snapshot:
-    return msgspec.msgpack.decode(zlib.decompress(content), type=Snapshot)
+    try:
+        snapshot, packed = _DECODER.decode(_expanded(content))
+        snapshot.processes = Unpacker().unpack(packed)
+    except (zlib.error, msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InputError(f"a node's part cannot be read ({error}); run the same hangdoctor on every node") from None
+    return snapshot
+
+
+def shrink(snapshot: Snapshot, ranks: int) -> Snapshot:
+    """For a whole part that is to be merged with others, into about that many ranks."""
+    if ranks <= WHOLE_UP_TO:
+        return snapshot
+    return replace(snapshot, processes=Unpacker().unpack(pack(trimmed(snapshot, ranks).processes)))

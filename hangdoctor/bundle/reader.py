@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from hangdoctor.bundle import format
+from hangdoctor.bundle.packing import Pack, Unpacker
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.nodes import Launch
 from hangdoctor.model.snapshot import Process, Snapshot
@@ -89,6 +90,11 @@ def read_bundle(path: Path) -> Snapshot:
         snapshot.processes = [
             _read(path, archive, folder + name, Process) for name in dict.fromkeys(manifest.processes)
         ]
+        unpacker, decoder = Unpacker(), msgspec.json.Decoder(Pack)
+        for name in dict.fromkeys(manifest.packs):
+            snapshot.processes += _decoded(
+                path, archive, folder + name, lambda text: unpacker.unpack(decoder.decode(text))
+            )
     return snapshot
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Frame(Struct, frozen=True, array_like=True):
+class Frame(Struct, frozen=True, array_like=True, gc=False):
     file: str
     line: int
     function: str

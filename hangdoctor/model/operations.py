@@ -10,11 +10,13 @@ OperationState = Literal["blocked", "issued", "finished", "failed", "unknown"]
 
 POINT_TO_POINT = ("send", "recv")
 SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+LOADING = ("broadcast", "barrier")
+"""Loading a model repeats these too, so they are no sign that a job's steps have begun."""
 UNNAMED = "collective"
 """The name of an operation that only the backend's counter revealed."""
 
 
-class Tensor(Struct, frozen=True, array_like=True):
+class Tensor(Struct, frozen=True, array_like=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
 
@@ -23,7 +25,7 @@ class Tensor(Struct, frozen=True, array_like=True):
         return math.prod(self.shape)
 
 
-class Operation(Struct, omit_defaults=True):
+class Operation(Struct, omit_defaults=True, gc=False):
     name: str
     group: int
     seq: int | None
@@ -72,7 +74,31 @@ class Operation(Struct, omit_defaults=True):
         return max(self.entered_ns, self.returned_ns, self.waited_ns, self.finished_ns)
 
 
-class Group(Struct, omit_defaults=True):
+def needs_everyone(operation: Operation) -> bool:
+    """It cannot end anywhere before every member has entered it."""
+    if not operation.name.startswith(SYNCHRONISING):
+        return False
+    for tensor in operation.inputs or ():
+        if 0 not in tensor.shape:
+            return True
+    return not operation.inputs
+
+
+class LeftOut(Struct, omit_defaults=True):
+    """What was taken from a rank's history, since its job is large. Its node's own bundle has it."""
+
+    operations: int = 0
+    """How many that were over."""
+    sites: dict[int, int] = {}
+    """Their call sites, each with how many of them were not of loading."""
+    entered_by_all: dict[int, int] = {}
+    """By group: the last of them that needed every member, and finished."""
+    queue_ns: int = 0
+    """From when on operations are missing that wait their turn on its device."""
+    setup_calls: int = 0
+
+
+class Group(Struct, omit_defaults=True, gc=False):
     """One rank's view of a process group."""
 
     id: int
@@ -108,7 +134,7 @@ class Group(Struct, omit_defaults=True):
         return label or self.name[:8] or "unregistered"
 
 
-class Link(Struct):
+class Link(Struct, gc=False):
     """How many operations of a kind that is counted apart one rank has issued."""
 
     group: int

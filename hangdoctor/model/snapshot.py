@@ -9,7 +9,7 @@ from hangdoctor.model.conditions import Pressure, Thread
 from hangdoctor.model.hardware import Hardware
 from hangdoctor.model.logs import Logs
 from hangdoctor.model.nodes import Launch, Silence
-from hangdoctor.model.operations import Group, Link, Operation, SetupCall
+from hangdoctor.model.operations import Group, LeftOut, Link, Operation, SetupCall
 from hangdoctor.model.progress import Counters, Progress, Served
 from hangdoctor.model.ras import RasReport
 from hangdoctor.model.streams import Graph, Replay, Stream
@@ -42,6 +42,11 @@ def pause_of(phases: list[Phase]) -> Phase | None:
     """An idle phase that holds for the whole process. An accept loop's does not, while a worker is in a step."""
     at_work = {phase.thread for phase in phases if not phase.idle}
     return next((phase for phase in phases if phase.idle and not phase.aside and at_work <= {phase.thread}), None)
+
+
+def is_side_thread(name: str) -> bool:
+    """The application started it. Autograd's threads work for the main one."""
+    return bool(name) and not name.startswith(("MainThread", "Dummy"))
 
 
 class Note(Struct):
@@ -97,6 +102,7 @@ class Process(Struct, omit_defaults=True):
     groups: list[Group] = []
     operations: list[Operation] = []
     """In the order issued. The oldest may have been overwritten."""
+    left_out: LeftOut | None = None
     links: list[Link] = []
     links_complete: bool = True
     streams: list[Stream] = []

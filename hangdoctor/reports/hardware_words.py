@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from datetime import timedelta
 
+from hangdoctor.model.blame import Blame
 from hangdoctor.model.hardware import Gpu, Hardware, Rise
 from hangdoctor.model.ranges import fold
 from hangdoctor.model.snapshot import Process, Snapshot
-from hangdoctor.reports.wording import name_processes
+from hangdoctor.reports.wording import at_most, name_processes
 
 _BRIEF_GPUS = 8
 
@@ -56,6 +57,11 @@ def users_by_gpu(snapshot: Snapshot) -> dict[str, list[Process]]:
     return users
 
 
+def _gpu_line(snapshot: Snapshot, host: Hardware, gpu: Gpu, users: str) -> str:
+    where = f" of {host.host}" if len(snapshot.hardware) > 1 else ""
+    return f"{gpu.title}{where}{f' ({users})' if users else ''}: {'; '.join(_gpu_facts(host, gpu))}"
+
+
 def gpu_lines(snapshot: Snapshot, full: bool) -> Iterator[str]:
     """Failed ones first. Those that the job is known to leave alone are only in the bundle."""
     is_mapped = all(process.gpus for process in snapshot.ranks or snapshot.watched)
@@ -63,11 +69,22 @@ def gpu_lines(snapshot: Snapshot, full: bool) -> Iterator[str]:
     listed = [(host, gpu, name_processes(used.get(gpu.uuid, []))) for host in snapshot.hardware for gpu in host.gpus]
     listed = [(host, gpu, users) for host, gpu, users in listed if full or users or gpu.failure or not is_mapped]
     listed.sort(key=lambda row: (not row[1].failure, not row[1].xids))
-    for host, gpu, users in listed[: None if full else _BRIEF_GPUS]:
-        where = f" of {host.host}" if len(snapshot.hardware) > 1 else ""
-        yield f"{gpu.title}{where}{f' ({users})' if users else ''}: {'; '.join(_gpu_facts(host, gpu))}"
+    yield from (_gpu_line(snapshot, *row) for row in listed[: None if full else _BRIEF_GPUS])
     if not full and len(listed) > _BRIEF_GPUS:
         yield f"and {len(listed) - _BRIEF_GPUS} more; see the bundle's summary.txt"
+
+
+def telling_gpu_lines(snapshot: Snapshot, blame: Blame, room: int) -> list[str]:
+    """For a large job: those that have failed or had an Xid, and those of culprits."""
+    blamed = {uuid for process in snapshot.watched if process in blame for uuid in process.gpus}
+    listed = [
+        (host, gpu) for host in snapshot.hardware for gpu in host.gpus if gpu.failure or gpu.xids or gpu.uuid in blamed
+    ]
+    listed.sort(key=lambda row: (not row[1].failure, row[1].uuid not in blamed))
+    used = users_by_gpu(snapshot) if listed else {}
+    return at_most(
+        [_gpu_line(snapshot, host, gpu, name_processes(used.get(gpu.uuid, []))) for host, gpu in listed], room
+    )
 
 
 def link_lines(snapshot: Snapshot) -> Iterator[str]:

@@ -14,14 +14,17 @@ from hangdoctor.model.blame import Blame
 from hangdoctor.model.diagnosis import Diagnosis, Finding
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Snapshot
-from hangdoctor.reports.hardware_words import gpu_lines, link_lines
+from hangdoctor.reports.hardware_words import gpu_lines, link_lines, telling_gpu_lines
 from hangdoctor.reports.stacks import merge_stacks
 from hangdoctor.reports.text import printable
-from hangdoctor.reports.wording import CALM, gap_lines, host_lines, lead
+from hangdoctor.reports.wording import CALM, at_most, gap_lines, host_lines, lead
 
 _UNWRAPPED = 100_000  # a line that goes to a log stays one line, for grep
 _MAX_ROWS = 8
 _MAX_STACKS = 4
+_LARGE_JOB = 64  # ranks. It always has more to show, so its report is held to one screen
+_ROWS_IF_LARGE, _STACKS_IF_LARGE = 5, 2
+_MAX_IN_SUMMARY = 300
 
 Row = tuple[Text, ...]
 
@@ -54,8 +57,8 @@ def _verdict(finding: Finding, state: str | None) -> Text:
     return Text.assemble(_text(f"{lead(finding, state)}: ", style), _text(finding.headline, "bold"), _text(tag, "dim"))
 
 
-def _standings(finding: Finding, full: bool) -> Iterator[Row]:
-    shown = finding.standings if full else finding.standings[:_MAX_ROWS]
+def _standings(finding: Finding, room: int) -> Iterator[Row]:
+    shown = finding.standings[:room]
     for standing in shown:
         style = "bold red" if standing.is_culprit else ""
         yield (
@@ -71,7 +74,10 @@ def _stacks(snapshot: Snapshot, diagnosis: Diagnosis, full: bool) -> Iterator[Ro
     if diagnosis.state == "slow" and not full:  # one moment's stacks say little of a job that moves
         return
     merged = merge_stacks(snapshot, Blame(diagnosis.findings), full)
-    for index, stack in enumerate(merged if full else merged[:_MAX_STACKS]):
+    room = _STACKS_IF_LARGE if len(snapshot.ranks) > _LARGE_JOB else _MAX_STACKS
+    if full and merged[_MAX_IN_SUMMARY:]:
+        yield _text("Note", "bold"), _text(f"Of {len(merged):,} stacks, the first {_MAX_IN_SUMMARY} are shown here.")
+    for index, stack in enumerate(merged[: _MAX_IN_SUMMARY if full else room]):
         yield (
             _text("" if index else "Stacks", "bold"),
             _text(stack.title, "bold red" if stack.is_culprit else "bold"),
@@ -88,23 +94,32 @@ def _parts(diagnosis: Diagnosis, snapshot: Snapshot, bundle: Path | None, full: 
     if not diagnosis.findings:
         yield _text(f"{diagnosis.state.upper()}: {CALM.get(diagnosis.state, '')}", "bold")
     closing: list[Row] = []
-    for index, finding in enumerate(diagnosis.findings):
+    is_large = len(snapshot.ranks) > _LARGE_JOB
+    room = _MAX_IN_SUMMARY if full else _ROWS_IF_LARGE if is_large else _MAX_ROWS
+    findings = diagnosis.findings[: _MAX_IN_SUMMARY if full else 1 if is_large else None]
+    for index, finding in enumerate(findings):
         if index:
             yield from _grid(closing)
             yield Text()
+        evidence = at_most(finding.evidence, room + 1) if is_large else finding.evidence
         yield _verdict(finding, None if index else diagnosis.state)
-        yield from _grid(_standings(finding, full))
+        yield from _grid(_standings(finding, room))
         closing = [
             *_labelled("Host", host_lines(finding)),
-            *_labelled("Why", finding.evidence),
+            *_labelled("Why", evidence),
             *_labelled("Next", finding.advice),
         ]
+    others = [
+        f"{finding.headline}  [{finding.kind}, {finding.confidence}]" for finding in diagnosis.findings[len(findings) :]
+    ]
+    closing += _labelled("Also", at_most(others, room))
     closing += _labelled("Note", diagnosis.remarks)
     if diagnosis.state not in ("healthy", "idle"):
-        closing += _labelled("GPUs", gpu_lines(snapshot, full))
-        closing += _labelled("Links", list(link_lines(snapshot))[: None if full else _MAX_ROWS])
+        gpus = telling_gpu_lines(snapshot, Blame(findings), room) if is_large else gpu_lines(snapshot, full)
+        closing += _labelled("GPUs", gpus)
+        closing += _labelled("Links", list(link_lines(snapshot))[:room])
     closing += _stacks(snapshot, diagnosis, full)
-    closing += _labelled("Missing", list(gap_lines(snapshot))[: None if full else _MAX_ROWS])
+    closing += _labelled("Missing", list(gap_lines(snapshot))[:room])
     closing += _labelled("Bundle", [str(bundle)] if bundle else [])
     yield from _grid(closing)
 

@@ -13,6 +13,7 @@ from hangdoctor.analysis.job import Rank
 from hangdoctor.analysis.rules.outlasting import has_finished, outlasting_draft
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.diagnosis import Kind
+from hangdoctor.model.operations import LOADING
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S
 
@@ -83,10 +84,11 @@ def _judge_parked(graph: WaitGraph, rank: Rank, wait: Wait) -> Lateness | None:
 def _is_starting_up(wait: Wait) -> bool:
     operation = wait.operation
     if wait.group and wait.group.is_uncounted:  # with no history, only the kind of call hints at it
-        return wait.call.name in ("broadcast", "barrier")
+        return wait.call.name in LOADING
     seen_before = operation is not None and any(
         op.site == operation.site and op.name == operation.name for op in habits.before(wait.rank, operation)
     )
+    seen_before = seen_before or wait.call.site in habits.left_out_sites(wait.rank)
     return not seen_before and not activity.has_reached_steady_state(wait.rank)
 
 

@@ -1,12 +1,16 @@
 """`deadlock`: ranks wait for each other, across groups or in sends and receives."""
 
 from collections.abc import Iterator
+from functools import cache
+from itertools import islice
 
 from hangdoctor.analysis import habits
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft
 from hangdoctor.analysis.explanations import explain_ranks
 from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.job import SharedGroup
+from hangdoctor.analysis.rules.mismatch import only_the_latest
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.operations import POINT_TO_POINT, Operation
 from hangdoctor.model.ranges import name_ranks
@@ -17,11 +21,25 @@ _MAX_PEERS = 32
 def _departing_from_peers(graph: WaitGraph, operations: dict[int, Operation]) -> list[int]:
     """Measures each rank of the cycle against the ranks outside it that have had the same role."""
     job = graph.job
-    outside = [rank for number, rank in job.ranks.items() if number not in operations][:_MAX_PEERS]
+
+    @cache
+    def outsiders(group: SharedGroup | None) -> list[int]:
+        return list(islice((n for n in (group.views if group else job.ranks) if n not in operations), _MAX_PEERS))
+
     verdicts: dict[int, bool | None] = {}
     for number, operation in operations.items():
-        answers = {habits.follows_peer(job.ranks[number], operation, peer) for peer in outside} - {None}
-        verdicts[number] = any(answers) if answers else None
+        rank = job.ranks[number]
+        # In a large job, those that share its smallest groups are the likeliest to have its role.
+        groups = sorted(rank.groups.values(), key=lambda group: len(group.views))
+        peers = list(dict.fromkeys(peer for group in (*groups, None) for peer in outsiders(group)))[:_MAX_PEERS]
+        verdicts[number] = None
+        for peer in peers:
+            if (follows := habits.follows_peer(rank, operation, job.ranks[peer])) is not None:
+                verdicts[number] = follows
+            if follows:
+                break
+        if verdicts[number] is None:
+            return []
     return habits.departing(verdicts)
 
 
@@ -76,6 +94,8 @@ def _draft(graph: WaitGraph, cycle: set[int], is_closed: bool) -> Draft | None:
     ]
     if not culprits:
         draft.evidence.insert(0, "No rank departs from its peers or from its own earlier steps, so none is blamed.")
+    if shortened := only_the_latest(graph.job, *(culprits[:1] or [first.rank.number]), min(cycle)):
+        draft.evidence.insert(int(not culprits), shortened)
     if tags := _differing_tags(waits):
         draft.evidence.insert(0, tags)
         draft.advice = ["Give a send and its receive the same tag, or post them in the same order."]

@@ -51,6 +51,10 @@ def _by_habit(job: Job, calls: Calls, found: Disagreement, token: habits.Token) 
 
 
 def blame(job: Job, calls: Calls, found: Disagreement, token: habits.Token = habits.own_step_token) -> Blame:
+    number, call = next(iter(calls.items()))
+    unkept = job.ranks[number].groups[call.group].unkept(call.seq or 0)
+    if unkept and len(found.sides[0]) <= len(calls) - len(found.sides[0]) + unkept:
+        return _NOBODY  # those that were left out could turn the vote
     if marked := _by_marks(job, calls, found.sides):
         return (sorted(marked), "proven") if 2 * len(marked) <= len(calls) else _NOBODY
     # Those whose argument is not on record could turn the vote.
@@ -58,6 +62,8 @@ def blame(job: Job, calls: Calls, found: Disagreement, token: habits.Token = hab
     if outvoted and found.aspect not in ("operation", "call site"):
         return outvoted, "proven"
     departing = _by_habit(job, calls, found, token)
+    if outvoted and not departing and any(job.ranks[number].process.left_out for number in calls):
+        return outvoted, "likely"  # their habits, which could speak against the vote, may only have been left out
     if outvoted:
         return (outvoted, "proven") if departing in ([], outvoted) else _NOBODY
     odd = departing or _by_rank_condition(job, calls, found.sides)
@@ -132,9 +138,13 @@ def _draft(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disagree
     draft.advice.append(_ADVICE[found.aspect])
     if len({habits.site_token(side.rank, cause_at[side.rank.number]) for side in sides}) > 1:
         draft.explain(classic_cause(job, *sides))
-    if not parting and found.aspect == "operation" and seq > 1 and not calls[odd].exception:
+    if shortened := only_the_latest(job, odd, usual):
+        draft.evidence.append(shortened)
+    elif not parting and found.aspect == "operation" and seq > 1 and not calls[odd].exception:
         draft.evidence.append(unplaced(seq))
-    if not draft.evidence or all(op.state == "finished" for op in calls.values()):  # the standings show no calls
+    if draft.evidence in ([], [shortened]) or all(
+        op.state == "finished" for op in calls.values()
+    ):  # the standings show no calls
         draft.evidence[:0] = [
             f"Rank {n}: {words.with_arguments(job.ranks[n], calls[n])}{words.called_from(job.ranks[n], calls[n])}."
             for n in (odd, usual)
@@ -142,6 +152,17 @@ def _draft(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disagree
     if not culprits:
         draft.evidence.append(TIE)
     return draft
+
+
+def only_the_latest(job: Job, *numbers: int) -> str:
+    shortened = [job.members[number] for number in numbers if job.members[number].process.left_out]
+    if not shortened:
+        return ""
+    hosts = " and ".join(dict.fromkeys(rank.host for rank in shortened if rank.host)) or "their nodes"
+    return (
+        "Only the latest operations of so large a job are joined, and the ranks may have parted before those. "
+        f"For the rest, give `hangdoctor analyze` this bundle with the parts kept on {hosts}."
+    )
 
 
 def unplaced(seq: int) -> str:

@@ -67,7 +67,8 @@ def outlasting_draft(graph: WaitGraph, wait: Wait) -> Draft | None:
     if parting:
         mismatch.add_parting(draft, job, group, parting, odd.rank.number, usual.rank.number)
     elif not guarded and not in_handler:
-        draft.evidence.append(mismatch.unplaced(operation.seq))
+        shortened = mismatch.only_the_latest(job, odd.rank.number, usual.rank.number)
+        draft.evidence.append(shortened or mismatch.unplaced(operation.seq))
     draft.advice = ["Every member of a group must issue the same number of collectives."]
     draft.explain(classic_cause(job, odd, usual))
     if not culprits:
