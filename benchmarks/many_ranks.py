@@ -20,15 +20,17 @@ from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.merge import merge
 from hangdoctor.bundle.parts import decode_part, encode_part, shrink
 from hangdoctor.bundle.writer import write_bundle
+from hangdoctor.model.heap import collector_paused
 from hangdoctor.reports.terminal import render_report, render_summary
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.large_jobs import FAULTS, LargeJob
 
 HEADS = ("ranks", "fault", "wall s", "CPU s", "peak MB", "bundle MB", "lines", "part kB", "encode ms", "CPU s by stage")
-ROW = "{:>6} {:10} {:>7} {:>6} {:>8} {:>10} {:>6} {:>8} {:>10}  {}"
+ROW = "{:>6} {:15} {:>7} {:>6} {:>8} {:>10} {:>6} {:>8} {:>10}  {}"
 
 
+@collector_paused()
 def judge(folder: Path) -> None:
     contents = [path.read_bytes() for path in folder.glob("*.part")]
     began, marks = time.perf_counter(), {"": time.process_time()}
@@ -71,7 +73,7 @@ def measure(job: LargeJob, folder: Path, history_as_for: int) -> str:
     size, encode_s = send_parts(job, folder, history_as_for)
     done = subprocess.run([sys.executable, __file__, "--judge", folder], stdout=subprocess.PIPE, check=True)
     result = json.loads(done.stdout)
-    expected = [[FAULTS[job.fault], [] if job.fault == "transport" else [job.culprit]]]
+    expected = [[FAULTS[job.fault], job.culprits]]
     if result["findings"] != expected:
         sys.exit(f"expected {expected}, but:\n{result['report']}")
     stages = result["stages"]

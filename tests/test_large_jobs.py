@@ -52,10 +52,12 @@ def test_verdict_names_the_culprit_and_its_host_on_one_screen(fault, on_device):
     job = LargeJob(96, fault, stages=3, on_device=on_device, journal=600)
     diagnosis = diagnose(snapshot := joined(job))
     (finding,) = diagnosis.findings
-    culprits = [] if fault == "transport" else [job.culprit]
-    assert (finding.kind, finding.culprits) == (FAULTS[fault], culprits)
-    assert finding.culprit_hosts == {f"gpu-{rank // 8:04}": [4000 + rank % 8] for rank in culprits}
-    assert any("may have parted before" in line for line in finding.evidence) == (fault in ("mismatch", "deadlock"))
+    assert (finding.kind, finding.culprits) == (FAULTS[fault], job.culprits)
+    placed = [(host, pid) for host, pids in finding.culprit_hosts.items() for pid in pids]
+    assert placed == [(f"gpu-{rank // 8:04}", 4000 + rank % 8) for rank in job.culprits]
+    assert any("may have parted before" in line for line in finding.evidence) == (
+        finding.kind in ("mismatch", "deadlock")
+    )
     assert render_report(diagnosis, snapshot, None, io.StringIO()).count("\n") < A_SCREEN
 
 

@@ -56,7 +56,7 @@ def add_to(draft: Draft, graph: WaitGraph) -> None:
             "unless init_process_group was given device_id."
         )
     if draft.kind in ("device", "transport", "stall", "undecided"):
-        said = draft.culprits if draft.kind == "device" else []  # the headline has those
+        said = set(draft.culprits if draft.kind == "device" else ())  # the headline has those
         draft.evidence += _streams(job, [job.members[number] for number in affected if number not in said])
     meetings = {wait.meeting for wait in first}
     calls = {wait.rank.number: wait.call for wait in waits if wait.meeting in meetings}

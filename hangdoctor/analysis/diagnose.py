@@ -27,6 +27,7 @@ from hangdoctor.analysis.rules import (
 )
 from hangdoctor.analysis.rules.absent import Lateness
 from hangdoctor.model.diagnosis import Diagnosis, State
+from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Snapshot
 
@@ -47,6 +48,7 @@ _RULES = (
 )
 _JUST_NOW_S = 1.0
 _MAX_NAMED = 16
+_MAX_FINDINGS = 32
 _REMARKS = {
     Lateness.IDLE: ("waits", "for work, and the ranks behind it for a command"),
     Lateness.WARMING_UP: ("keeps", "others waiting, but is still busy with start-up or compilation"),
@@ -62,6 +64,14 @@ def _drafts(graph: WaitGraph) -> list[Draft]:
     explained: set[int] = set()
     for rule in _RULES:
         found = list(rule.find(graph, explained))
+        if found[_MAX_FINDINGS:]:  # one fault in each of a large job's replicas
+            rest = {number for draft in found[_MAX_FINDINGS:] for number in draft.involved}
+            explained |= (
+                rest | graph.behind(rest) if any(draft.holds_up_job for draft in found[_MAX_FINDINGS:]) else set()
+            )
+            said = f"{len(found) - _MAX_FINDINGS:,} more findings of this kind, on {name_ranks(rest)}, are not listed."
+            found[0].evidence.append(said)
+            del found[_MAX_FINDINGS:]
         drafts += found
         for draft in found:
             decisions.add_to(draft, graph.job)
@@ -159,6 +169,7 @@ def _calm(graph: WaitGraph) -> Diagnosis:
     return Diagnosis(state="idle" if idle else "healthy", remarks=remarks)
 
 
+@collector_paused()
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     diagnosis = _judge(job := Job(snapshot))
     unknown = [f"{member.process.pid}{member.on_host}" for member in job.engines if member.process.role == "rank"]

@@ -1,5 +1,6 @@
 """A rule's conclusion, and how it becomes a finding: who waits, in what, and where everyone stands."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S, last_facts
 
 Calls = Mapping[int, Operation | SetupCall]
 _MAX_SENTENCES = 10
+_MANY = 64
 
 
 @dataclass
@@ -99,25 +101,27 @@ def _summarise(graph: WaitGraph, call_sets: Iterable[Calls]) -> list[OperationSu
 
 def _locations(graph: WaitGraph, draft: Draft) -> list[Location]:
     """With no culprit, those of every rank involved."""
-    found = []
+    found, places = [], defaultdict(list)
+    for number, frame in draft.places:
+        places[number].append(frame)
     for number in draft.culprits or sorted(draft.involved):
         rank = graph.job.members[number]
-        frames = [standing_frame(graph, rank, draft.group), *(frame for n, frame in draft.places if n == number)]
+        frames = [standing_frame(graph, rank, draft.group), *places[number]]
         frames += [user_frame(rank.frames(calls[number])) for calls in draft.divergences if number in calls]
         shown = number if number >= 0 else None
         found += [Location(shown, f.file, f.line, f.function, rank.process.pid, rank.host) for f in frames if f]
     return list(dict.fromkeys(found))
 
 
-def _doing(graph: WaitGraph, rank: Rank, draft: Draft) -> str:
+def _doing(graph: WaitGraph, rank: Rank, draft: Draft, is_culprit: bool, in_brief: bool) -> str:
     process = rank.process
     waits = sorted(graph.waits[rank.number], key=lambda wait: wait.background)
-    if waits and (not waits[0].background or rank.number not in draft.culprits):
+    if waits and (not waits[0].background or not is_culprit):
         wait = waits[0]
         verb = "failed in" if wait.failed else "last seen in" if rank.has_ended else "waiting in"
         elsewhere = wait.group is not None and wait.group is not draft.group
         group = f' on group "{wait.group.title}"' if wait.group and elsewhere else ""
-        return f"{verb} {words.with_arguments(rank, wait.call)}{group}"
+        return f"{verb} {(words.purpose if in_brief else words.with_arguments)(rank, wait.call)}{group}"
     last = process.operations[-1] if process.operations else None
     inside = last is not None and last.state == "blocked"
     after = f" {'inside' if inside else 'after'} {words.numbered(rank, last)}" if last else ""
@@ -141,16 +145,26 @@ def _doing(graph: WaitGraph, rank: Rank, draft: Draft) -> str:
     return f"{'running' if activity.is_running(process) else 'blocked'}{after}"
 
 
-def _standings(graph: WaitGraph, draft: Draft, numbers: Iterable[int]) -> list[Standing]:
-    rows: dict[tuple[bool, int, str, str], list[int]] = {}
+def _standings(graph: WaitGraph, draft: Draft, numbers: set[int]) -> list[Standing]:
+    """In a large job, ranks that wait only behind others come last, and without their positions and peers."""
+    rows: dict[tuple[bool, bool, int, str, str], list[int]] = {}
+    culprits, is_large = set(draft.culprits), len(numbers) > _MANY
+    near = draft.involved | {wait.rank.number for wait in graph.waits_on(draft.involved) if wait.group is draft.group}
     for number in sorted(numbers):
         rank = graph.job.members[number]
         where = words.place(standing_frame(graph, rank, draft.group))
-        key = number not in draft.culprits, -min(number, 0), _doing(graph, rank, draft), where
+        is_far = is_large and number not in near
+        key = (
+            number not in culprits,
+            is_far,
+            -min(number, 0),
+            _doing(graph, rank, draft, number in culprits, is_far),
+            where,
+        )
         rows.setdefault(key, []).append(number)
     return [
         Standing([n for n in numbers if n >= 0], doing, where, words.name_members(graph.job, numbers), not innocent)
-        for (innocent, _, doing, where), numbers in sorted(rows.items(), key=lambda row: (row[0][:2], row[1]))
+        for (innocent, _, _, doing, where), numbers in sorted(rows.items(), key=lambda row: (row[0][:3], row[1]))
     ]
 
 

@@ -59,8 +59,10 @@ def _port(host: Hardware, port: Port, is_timely: IsTimely) -> Suspect:
 
 
 def _by_host(job: Job, ranks: list[Rank]) -> list[tuple[Hardware, list[Rank]]]:
-    placed = ((host, [rank for rank in ranks if rank.process.host == host.host]) for host in job.snapshot.hardware)
-    return [(host, local) for host, local in placed if local]
+    placed = defaultdict(list)
+    for rank in ranks:
+        placed[rank.process.host].append(rank)
+    return [(host, placed[host.host]) for host in job.snapshot.hardware if host.host in placed]
 
 
 def _uses_network(ranks: list[Rank]) -> bool:
@@ -72,7 +74,7 @@ def _uses_network(ranks: list[Rank]) -> bool:
 
 def link_suspects(job: Job, ranks: list[Rank], on_device: bool) -> list[Suspect]:
     """Of the links that these ranks can have used."""
-    found = []
+    found, uses_network = [], _uses_network(ranks)
     for host, local in _by_host(job, ranks):
 
         def is_timely(at_ns: int, local: list[Rank] = local) -> bool:
@@ -81,11 +83,15 @@ def link_suspects(job: Job, ranks: list[Rank], on_device: bool) -> list[Suspect]
         if on_device:
             own = {gpu.uuid for rank in local for gpu in placement.own_gpus(job, rank)}
             is_mapped = all(rank.process.gpus for rank in local)
-            found += [_nvlinks(host, gpu, is_timely) for gpu in host.gpus if gpu.uuid in own or not is_mapped]
+            found += [
+                _nvlinks(host, gpu, is_timely)
+                for gpu in host.gpus
+                if (gpu.links_lost or gpu.rises or gpu.xids) and (gpu.uuid in own or not is_mapped)
+            ]
             fatal = [xid for xid in host.switch_xids if xid.text.startswith("Fatal") and is_timely(xid.at_ns)]
             advice = f"Read the fabric manager's log on {host.host}."
             found.append(Suspect(f"an NVSwitch of {host.host}", [f"SXid {x.code}, {x.text}" for x in fatal], advice))
-        if _uses_network(ranks):
+        if uses_network:
             found += [_port(host, port, is_timely) for port in host.ports]
     return [suspect for suspect in found if suspect.signs]
 

@@ -1,5 +1,6 @@
 """Breaks ties: which rank departs from its own earlier steps, or from peers that did the same so far."""
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -38,8 +39,8 @@ def own_step_token(rank: Rank, operation: Operation) -> Hashable:
 def before(rank: Rank, operation: Operation) -> list[Operation]:
     """What the same thread issued earlier."""
     lane = rank.lane(operation.thread)
-    earlier = (op for op in rank.process.operations if op.entered_ns < operation.entered_ns)
-    return [op for op in earlier if rank.lane(op.thread) == lane]
+    earlier = [op for op in rank.process.operations if op.entered_ns < operation.entered_ns]
+    return [op for op in earlier if op.thread == operation.thread or rank.lane(op.thread) == lane]
 
 
 def left_out_sites(rank: Rank) -> set[int]:
@@ -74,14 +75,20 @@ def keeps_own_order(rank: Rank, operation: Operation, token: Token = own_step_to
     if has_gap_before(rank, operation):
         return None
     history = [*before(rank, operation), operation]
-    tokens = [token(rank, op) for op in history]
+    numbers: dict[Hashable, int] = {}
+    at, keeps = _last_turn(tuple([numbers.setdefault(token(rank, op), len(numbers)) for op in history]))
+    # A pipeline's schedule changes its order all the time.
+    return None if history[at] is not operation and history[at].counted_apart else keeps
+
+
+@functools.lru_cache(maxsize=64)  # ranks of one role have one pattern
+def _last_turn(tokens: tuple[int, ...]) -> tuple[int, bool | None]:
+    """The last place that a loop led up to, and whether what came there was due."""
     # A rank that skipped a call may get through a few more, on other groups, before it is stuck.
     for at in range(len(tokens) - 1, max(0, len(tokens) - _CONTEXT), -1):
         if loop := loop_of(tokens[:at]):
-            if history[at] is not operation and history[at].counted_apart:
-                return None  # a pipeline's schedule changes its order all the time
-            return loop[0] == tokens[at] if tokens[at] in loop else None
-    return None
+            return at, loop[0] == tokens[at] if tokens[at] in loop else None
+    return -1, None
 
 
 def keeps_own_arguments(rank: Rank, operation: Operation, aspect: str) -> bool | None:
@@ -122,8 +129,10 @@ def follows_peer(rank: Rank, operation: Operation, peer: Rank) -> bool | None:
 
 def new_exception(rank: Rank, call: Operation | SetupCall) -> RaisedError | None:
     """The exception in flight at this call, unless the rank has been working inside that handler for long."""
+    if not call.exception:
+        return None
     inside = sum(op.exception == call.exception and op.entered_ns < call.entered_ns for op in rank.process.operations)
-    error = rank.error(call.exception) if call.exception and inside < _REPEATS else None
+    error = rank.error(call.exception) if inside < _REPEATS else None
     # A rank that gave up waiting for another is a victim, whatever it does next.
     return None if error is None or is_communication_error(error) or error.type in _GAVE_UP else error
 

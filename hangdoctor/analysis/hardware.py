@@ -31,6 +31,8 @@ def _has_gpu_alone(job: Job, member: Rank, gpu: Gpu) -> bool:
 
 
 def _faults(job: Job, member: Rank, gpu: Gpu) -> Iterator[Explanation]:
+    if not (gpu.failure or gpu.xids or gpu.rises):
+        return
     subject = f"{words.capital(gpu.title)} ({gpu.bus or gpu.uuid}), which {member.name} uses,"
     if gpu.failure == "no answer":
         yield Explanation(f"{subject} does not answer the driver: {gpu.blocked_in} did not return.", _RESET)

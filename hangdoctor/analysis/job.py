@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 
 from msgspec import structs
 
@@ -10,8 +11,9 @@ from hangdoctor.analysis import device_state
 from hangdoctor.analysis.clocks import Clocks
 from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.model.code import Frames, RaisedError, Stack
+from hangdoctor.model.hardware import Gpu
 from hangdoctor.model.layers import is_own_code
-from hangdoctor.model.operations import Group, Operation, SetupCall
+from hangdoctor.model.operations import COUNTED_APART, Group, Operation, SetupCall
 from hangdoctor.model.snapshot import Process, Snapshot, is_side_thread
 
 Site = tuple[tuple[str, int, str], ...]
@@ -150,7 +152,7 @@ class Rank:
 
     def site(self, call: Operation | SetupCall) -> Site:
         if call.site not in self._sites:
-            own = [frame for frame in self.frames(call) if is_own_code(frame)][:_SITE_DEPTH]
+            own = islice(filter(is_own_code, self.frames(call)), _SITE_DEPTH)
             self._sites[call.site] = tuple((f.file.rpartition("/")[2], f.line, f.function) for f in own)
         return self._sites[call.site]
 
@@ -166,6 +168,10 @@ class Rank:
         named = {(op.thread, op.thread_name) for op in self.process.operations}
         named |= {(stack.thread, stack.name) for stack in self.process.stacks if not stack.is_main}
         return {thread for thread, name in named if is_side_thread(name)}
+
+    @property
+    def uses_side_threads(self) -> bool:
+        return not self.side_threads.isdisjoint([op.thread for op in self.process.operations])
 
     def lane(self, thread: int) -> int:
         """0 for the main thread and those that act for it."""
@@ -278,13 +284,12 @@ class Job:
                 rank.groups[view.id] = group
                 if left_out := rank.process.left_out:
                     group.left_out[rank.number] = left_out.entered_by_all.get(view.id, 0)
-            for operation in rank.process.operations:
-                known = rank.groups.get(operation.group)
-                current = known is not None and known.views[rank.number].id == operation.group
-                if known and operation.state == "blocked":
-                    known.callers |= {frame.function for frame in rank.frames(operation) if is_own_code(frame)}
-                if known and current and operation.seq and not operation.counted_apart:
-                    known.collectives[rank.number].setdefault(operation.seq, operation)
+            current = {group.views[rank.number].id: group.collectives[rank.number] for group in rank.groups.values()}
+            for op in rank.process.operations:
+                if op.state == "blocked" and (known := rank.groups.get(op.group)):
+                    known.callers |= {frame.function for frame in rank.frames(op) if is_own_code(frame)}
+                if op.seq and op.group in current and op.name not in COUNTED_APART:
+                    current[op.group].setdefault(op.seq, op)
         return list(shared.values())
 
     def age_s(self, rank: Rank, since_ns: int) -> float:
@@ -317,3 +322,23 @@ class Job:
             children = (p for p in local if parent.pid and p.parent_pid == parent.pid)
             found += [child for child in children if all(child is not known for known in found)]
         return found[1:]
+
+    @cached_property
+    def creations(self) -> dict[tuple[str, int], list[SetupCall]]:
+        """The set-up calls, by the name and the generation of the group that they make."""
+        found: dict[tuple[str, int], list[SetupCall]] = {}
+        for call in (call for rank in self.ranks.values() for call in rank.process.setup_calls):
+            found.setdefault((str(call.counter), call.generation), []).append(call)
+        return found
+
+    @cached_property
+    def gpus(self) -> dict[str, Gpu]:
+        return {gpu.uuid: gpu for host in self.snapshot.hardware for gpu in host.gpus if gpu.uuid}
+
+    @cached_property
+    def gpu_users(self) -> dict[str, list[Rank]]:
+        users: dict[str, list[Rank]] = {}
+        for rank in self.ranks.values():
+            for uuid in rank.process.gpus:
+                users.setdefault(uuid, []).append(rank)
+        return users

@@ -8,14 +8,14 @@ _SLACK_NS = 10_000_000_000  # a host runs ahead of its device, and the kernel lo
 
 
 def shares(job: Job, member: Rank, uuid: str) -> bool:
-    return any(uuid in rank.process.gpus for rank in job.ranks.values() if rank is not member)
+    return any(rank is not member for rank in job.gpu_users.get(uuid, ()))
 
 
 def own_gpus(job: Job, member: Rank) -> list[Gpu]:
     """Ranks often leave a stray context on the first GPU, so of several GPUs only the unshared ones count."""
     used = member.process.gpus
     own = used if len(used) == 1 else [uuid for uuid in used if not shares(job, member, uuid)]
-    return [gpu for host in job.snapshot.hardware for gpu in host.gpus if gpu.uuid and gpu.uuid in own]
+    return [job.gpus[uuid] for uuid in dict.fromkeys(own) if uuid in job.gpus]
 
 
 def _last_success_ns(job: Job, member: Rank) -> int:

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 from hangdoctor.model.operations import UNNAMED, Operation, Tensor
@@ -11,6 +12,7 @@ from hangdoctor.model.operations import needs_everyone as needs_everyone
 _FAMILIES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _BITS = re.compile(r"[a-z]+(\d+)")
+_plain_facts = attrgetter("name", "peer", "reduce_op", "inputs", "outputs")
 
 
 @functools.lru_cache(maxsize=256)
@@ -109,12 +111,8 @@ def minority(sides: list[list[int]]) -> list[int]:
     return others if sides and len(sides[0]) > len(others) else []
 
 
-def _plain_facts(operation: Operation) -> Hashable:
-    return operation.name, operation.peer, operation.reduce_op, operation.inputs, operation.outputs
-
-
 def compare(operations: Mapping[int, Operation]) -> Disagreement | None:
-    if len({_plain_facts(operation) for operation in operations.values()}) < 2:
+    if len(set(map(_plain_facts, operations.values()))) < 2:
         return None
     as_recorded = not all(operation.from_python for operation in operations.values())
     for aspect, read in ASPECTS.items():
@@ -145,6 +143,8 @@ class BadPair(NamedTuple):
 
 def bad_pairs(operations: Mapping[int, Operation], members: tuple[int, ...]) -> Iterator[BadPair]:
     """Sizes in an all_to_all may differ freely, so long as each pair of ranks agrees."""
+    if not any(family(name) == "all_to_all" for name in {op.name for op in operations.values()}):
+        return
     known = {
         rank: op
         for rank, op in operations.items()

@@ -32,15 +32,15 @@ class _Stance(NamedTuple):
 class _Meeting(NamedTuple):
     waiters: list[int]
     relation: Relation
-    needed: set[int]
+    needed: frozenset[int]
 
 
-def _needs(graph: WaitGraph, wait: Wait) -> tuple[Relation, set[int]]:
+def _needs(graph: WaitGraph, wait: Wait) -> tuple[Relation, frozenset[int]]:
     if needed := graph.needed_by(wait):
         return "waits for", needed
-    if unknown := {number for number in wait.needs.unknown if number >= 0}:
+    if unknown := frozenset(number for number in wait.needs.unknown if number >= 0):
         return "may wait for", unknown
-    return "meets", set(wait.needs.inside)
+    return "meets", wait.needs.inside
 
 
 def _meetings(graph: WaitGraph) -> list[_Meeting]:

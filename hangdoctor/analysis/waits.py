@@ -11,6 +11,7 @@ from hangdoctor.model.operations import UNNAMED, Operation, SetupCall
 
 _COUNTERPART = {"send": "recv", "recv": "send", "monitored_barrier": "monitored_barrier"}
 _OPEN = ("blocked", "issued")
+_FEW = 256  # in a larger group, a set for each member would take quadratic room
 
 
 def _receives(rank: Rank, operation: Operation) -> bool:
@@ -90,6 +91,7 @@ class WaitFinder:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._needs_at = cache(self._collective_needs)
+        self._everyone_in = cache(self._members_of)
         self._setups: dict[Hashable, Needs] = {}
         self._counts = {
             (number, rank.groups[link.group], link.name, link.peer, link.tag): link.count
@@ -107,6 +109,10 @@ class WaitFinder:
             if op.state == "issued" and op.awaited and op.group in rank.groups and not op.queued:
                 first.setdefault(rank.lane(op.thread), op)
         return {lane: op for lane, op in first.items() if rank.groups[op.group].first_view.on_device}
+
+    @staticmethod
+    def _members_of(group: SharedGroup) -> frozenset[int]:
+        return frozenset(group.members)
 
     def _is_known(self, number: int) -> bool:
         return number in self._job.ranks and not self._job.ranks[number].process.history_unread
@@ -191,11 +197,12 @@ class WaitFinder:
         if operation.counted_apart:
             return self._link_needs(rank, operation, group)
         if operation.seq is None or rank.number not in group.comparable:
-            return Needs(unknown=frozenset(group.members) - {rank.number})
+            everyone = self._everyone_in(group)
+            return Needs(unknown=everyone - {rank.number} if len(everyone) <= _FEW else everyone)
         needs = self._needs_at(group, operation.seq)
         root = frozenset([operation.peer] if operation.peer is not None else [])
         # Until the root sends, nobody else is holding a receiver up.
-        if operation.name in ("broadcast", "scatter") and root & (needs.missing | needs.unknown):
+        if operation.name in ("broadcast", "scatter") and (root & needs.missing or root & needs.unknown):
             return Needs(root & needs.missing, root & needs.unknown)
         return needs
 
@@ -221,7 +228,7 @@ class WaitFinder:
         for op in reversed(operations):
             # gloo's recorder retires a failed operation like any other.
             impossible = op.state == "finished" and not op.from_python and needs_everyone(op)
-            impossible = impossible and not self.needs(rank, op).missing.isdisjoint(rank.groups[op.group].views)
+            impossible = impossible and any(n in rank.groups[op.group].views for n in self.needs(rank, op).missing)
             if not impossible and not (op.state == "failed" and (op.seq or op.counted_apart)):
                 break
             first = op
@@ -229,14 +236,16 @@ class WaitFinder:
 
     def _unseen_waits(self, rank: Rank, operations: list[Operation]) -> Iterator[Operation]:
         """Where a stream or C++ waits: the oldest unfinished operation, and the oldest that lacks a rank."""
-        in_torch, unfinished = activity.is_in_torch(self._job, rank), None
-        for op in operations:
+        in_torch, unfinished = None, None
+        for op in [op for op in operations if op.state in ("issued", "unknown")]:
             group = rank.groups[op.group]
             is_awaited = op.awaited or self._job.nears_timeout(rank, op)
-            if op.state not in ("issued", "unknown") or not is_awaited or group.views[rank.number].closed_ns:
+            if not is_awaited or group.views[rank.number].closed_ns:
                 continue
-            if not (in_torch or group.first_view.on_device):
-                continue
+            if not group.first_view.on_device:
+                in_torch = activity.is_in_torch(self._job, rank) if in_torch is None else in_torch
+                if not in_torch:
+                    continue
             # On a device the rest is only queued behind it, but a replay may stand at any of its operations.
             if unfinished and rank.groups[unfinished.group].first_view.on_device and not op.started_ns:
                 continue
@@ -249,13 +258,13 @@ class WaitFinder:
 
     def waits_of(self, rank: Rank) -> list[Wait]:
         operations = [op for op in rank.process.operations if op.group in rank.groups]
-        reached = [op for op in operations if not rank.is_ahead_of_device(op)]
+        reached = [op for op in operations if op.state == "finished" or not rank.is_ahead_of_device(op)]
         blocked = [op for op in reached if op.state == "blocked"]
         failed = self._failed_at_the_end(rank, operations)
         waits = []
         lanes = (
             {rank.lane(thread) for thread in {op.thread for op in reached}}
-            if self._first_queued.get(rank.number)
+            if self._first_queued.get(rank.number) and rank.uses_side_threads
             else ()
         )
         queues = [[op for op in reached if rank.lane(op.thread) == lane] for lane in sorted(lanes)] or [reached]
@@ -274,7 +283,7 @@ class WaitFinder:
             if op.state != "blocked":
                 since_ns = max([since_ns, *(other.entered_ns for other in later if rank.lane(other.thread) == lane)])
             if rank.groups[op.group].first_view.on_device:  # its host may have enqueued it long before it began
-                earlier = (other.finished_ns for other in operations if other.entered_ns < op.entered_ns)
+                earlier = [other.finished_ns for other in operations if other.entered_ns < op.entered_ns]
                 since_ns = max([since_ns, op.started_ns, *earlier])
             waits.append(
                 Wait(rank, op, rank.groups[op.group], self.needs(rank, op), since_ns, op is failed, background)

@@ -11,6 +11,7 @@ import msgspec
 from hangdoctor.bundle import format
 from hangdoctor.bundle.packing import Pack, Unpacker
 from hangdoctor.model.errors import InputError
+from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.nodes import Launch
 from hangdoctor.model.snapshot import Process, Snapshot
 
@@ -48,8 +49,17 @@ def _decoded(path: Path, archive: zipfile.ZipFile, name: str, decode: Callable[[
         raise _damaged(path, f"{name}: {error}") from None
 
 
+def _parsed(content: bytes, kind: type[Member]) -> Member:
+    parsed = msgspec.json.decode(content, type=kind)
+    try:
+        msgspec.msgpack.encode(parsed)  # the quickest way to look at every integer
+    except OverflowError:
+        raise ValueError("it has an integer of more than 64 bits") from None
+    return parsed
+
+
 def _read(path: Path, archive: zipfile.ZipFile, name: str, kind: type[Member]) -> Member:
-    return _decoded(path, archive, name, lambda content: msgspec.json.decode(content, type=kind))
+    return _decoded(path, archive, name, lambda content: _parsed(content, kind))
 
 
 def _manifest(path: Path, archive: zipfile.ZipFile) -> tuple[str, format.Manifest]:
@@ -81,6 +91,7 @@ def _open(path: Path) -> zipfile.ZipFile:
     raise _not_a_bundle(path, "it is no zip file")
 
 
+@collector_paused()
 def read_bundle(path: Path) -> Snapshot:
     with _open(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > _MAX_TOTAL_BYTES:
@@ -90,10 +101,10 @@ def read_bundle(path: Path) -> Snapshot:
         snapshot.processes = [
             _read(path, archive, folder + name, Process) for name in dict.fromkeys(manifest.processes)
         ]
-        unpacker, decoder = Unpacker(), msgspec.json.Decoder(Pack)
+        unpacker = Unpacker()
         for name in dict.fromkeys(manifest.packs):
             snapshot.processes += _decoded(
-                path, archive, folder + name, lambda text: unpacker.unpack(decoder.decode(text))
+                path, archive, folder + name, lambda text: unpacker.unpack(_parsed(text, Pack))
             )
     return snapshot
 

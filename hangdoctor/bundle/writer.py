@@ -16,8 +16,9 @@ import msgspec
 from hangdoctor import __version__
 from hangdoctor.bundle import format
 from hangdoctor.bundle.packing import pack
-from hangdoctor.bundle.partial import partial_file
+from hangdoctor.bundle.partial import partial_file, refuse_planted_links
 from hangdoctor.model.diagnosis import Diagnosis
+from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.snapshot import Process, Snapshot
 
 Members = Iterator[tuple[str, bytes]]
@@ -92,8 +93,10 @@ def _partial(folder: Path, members: Members, now: datetime) -> AbstractContextMa
     return partial_file(folder, write)
 
 
+@collector_paused()
 def write_bundle(folder: Path, snapshot: Snapshot, diagnosis: Diagnosis, summary: str, output: str = "") -> Path:
     now = datetime.now()
+    refuse_planted_links(folder)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     stem = re.sub(r"[^\w.-]", "_", snapshot.name, flags=re.ASCII)[:60].lstrip(".-") or "job"
     with _partial(folder, _members(snapshot, diagnosis, summary, output, now), now) as partial:

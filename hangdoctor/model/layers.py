@@ -36,9 +36,10 @@ def is_own_code(frame: Frame) -> bool:
 
 def user_frame(frames: Frames) -> Frame | None:
     """The innermost frame of the user's code; for an installed engine, of the engine's."""
-    own = [frame for frame in frames if is_own_code(frame)]
-    users = (frame for frame in own if layer_of(frame.file) == "user" and not _ENTRY_SCRIPT.search(frame.file))
-    return next(users, own[0] if own else None)
+    for frame in frames:
+        if layer_of(frame.file) == "user" and not _ENTRY_SCRIPT.search(frame.file):
+            return frame
+    return next(filter(is_own_code, frames), None)
 
 
 def telling_native_frames(frames: tuple[str, ...]) -> list[str]:

@@ -9,6 +9,7 @@ OperationState = Literal["blocked", "issued", "finished", "failed", "unknown"]
 """`blocked`: a thread is inside the call or its wait. `issued`: not finished, and no thread is seen waiting."""
 
 POINT_TO_POINT = ("send", "recv")
+COUNTED_APART = (*POINT_TO_POINT, "monitored_barrier")
 SYNCHRONISING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 LOADING = ("broadcast", "barrier")
 """Loading a model repeats these too, so they are no sign that a job's steps have begun."""
@@ -67,7 +68,7 @@ class Operation(Struct, omit_defaults=True, gc=False):
 
     @property
     def counted_apart(self) -> bool:
-        return self.name in (*POINT_TO_POINT, "monitored_barrier")
+        return self.name in COUNTED_APART
 
     @property
     def last_event_ns(self) -> int:

@@ -1,6 +1,7 @@
 """Merges the stacks that several ranks share."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from hangdoctor.model.blame import Blame
@@ -28,7 +29,7 @@ def _brief(frames: Frames) -> Frames:
     if first_own is None:
         return frames[:_BRIEF_FRAMES]
     library = [frame for frame in frames[:first_own] if frame.function not in ("wrapper", "decorate_context")]
-    return (*library[-1:], *filter(is_own_code, frames[first_own:]))[:_BRIEF_FRAMES]
+    return (*library[-1:], *islice(filter(is_own_code, frames[first_own:]), _BRIEF_FRAMES))[:_BRIEF_FRAMES]
 
 
 def _owner(process: Process, ranks: Mapping[tuple[str, int], Process]) -> str:
@@ -71,7 +72,7 @@ def merge_stacks(snapshot: Snapshot, culprits: Blame, full: bool) -> list[Merged
     """Culprits come first. In brief, only threads at work and a culprit's own code."""
     shared: dict[tuple[bool, str, Frames, tuple[str, ...]], list[Process]] = {}
     others, parents = [], {(rank.host, rank.pid): rank for rank in snapshot.ranks}
-    for process in snapshot.processes:
+    for process in snapshot.processes if full else snapshot.watched:
         guilty = process in culprits
         for name, frames, native in _threads(process, guilty, full):
             thread = f', thread "{name}"' if name else ""

@@ -29,8 +29,11 @@ FAULTS = {
     "frozen": "frozen",
     "all dead": "exited",
     "transport": "transport",
+    "world mismatch": "mismatch",
+    "world transport": "transport",
+    "world half absent": "absent",
 }
-"""Each with the kind of finding that it should give."""
+"""Each with the kind of finding that it should give. The last ones strike in the whole job's collective."""
 FULL_JOURNAL = layout.TAP_RING.slots + layout.MIRROR_RING.slots
 TP = RANKS_A_NODE = 8
 WORLD, TENSOR, DATA = 1, 2, 3
@@ -106,6 +109,8 @@ class LargeJob:
         self._past_steps = self.journal // min(map(len, self._steps)) + 1
         self._programs = [list(_numbered(step * (self._past_steps + 4))) for step in self._steps]
         self.culprit = self._width * (self.stages // 2) + TP * (self.replicas // 2) + 3
+        self._faulty = range(self.ranks // 2, self.ranks) if "half" in self.fault else [self.culprit]
+        self.culprits = [] if "transport" in self.fault else list(self._faulty)
         self._own_program, self._stops_at = self._plant()
         self._times = self._time_one_pipeline()
         self._stuck_at = self._play_last_step()
@@ -115,13 +120,18 @@ class LargeJob:
     def _plant(self):
         step = self._steps[self.culprit // self._width]
         program, start = step * (self._past_steps + 4), len(step) * self._past_steps
-        at = start + 20
-        if self.fault == "mismatch":
+        at = start + (len(step) - 1 if "world" in self.fault else 20)
+        if "mismatch" in self.fault:
             program[at] = program[at]._replace(size=4097)
         elif self.fault == "deadlock":
             at = start + len(step) - 2
             program[at : at + 2] = program[at + 1], program[at]
-        return list(_numbered(program)), None if self.fault in ("mismatch", "deadlock") else at
+        return list(_numbered(program)), None if FAULTS[self.fault] in ("mismatch", "deadlock") else at
+
+    def _stops(self, rank, at):
+        if "half" in self.fault:
+            return rank in self._faulty and self._program(rank)[at][0].site == 302
+        return rank == self.culprit and at == self._stops_at
 
     def _time_one_pipeline(self):
         """By stage, when each call is entered and when it finishes."""
@@ -158,7 +168,7 @@ class LargeJob:
         waiting, ready = defaultdict(list), list(range(self.ranks))
         while ready:
             rank = ready.pop()
-            if rank == self.culprit and at[rank] == self._stops_at:
+            if self._stops(rank, at[rank]):
                 continue
             key, size = self._meeting(rank, *self._program(rank)[at[rank]])
             waiting[key].append(rank)
@@ -181,7 +191,7 @@ class LargeJob:
     def _operations(self, rank, skew_ns):
         stage, at, program = rank // self._width, self._stuck_at[rank], self._program(rank)
         history, links = self._history(stage, skew_ns)
-        has_left = rank == self.culprit and self._stops_at is not None and self.fault != "transport"
+        has_left = self._stops(rank, at) and "transport" not in self.fault
         end = at if has_left else at + 1 + _RUN_AHEAD * self.on_device
         operations, entered_ns = history[:at], self._times[stage][at][0] + skew_ns
         for ahead, (call, seq) in enumerate(program[at:end]):

@@ -33,14 +33,14 @@ def _claims_on(graph: WaitGraph, rank: Rank) -> list[Wait]:
     """The waits that this rank alone can be asked to end. A listener's is not one."""
     return [
         wait
-        for wait in graph.waits_on([rank.number])
+        for wait in graph.earliest_on(rank.number)
         if not (wait.background and wait.is_parked) and not (wait.from_any_source and len(wait.needs.missing) > 1)
     ]
 
 
 def _has_queued_it(graph: WaitGraph, rank: Rank) -> bool:
     queued = {(rank.groups.get(op.group), op.seq) for op in rank.process.operations if op.queued}
-    waits = graph.waits_on([rank.number]) if queued else ()
+    waits = graph.earliest_on(rank.number) if queued else ()
     return any(wait.operation and (wait.group, wait.operation.seq) in queued for wait in waits)
 
 
@@ -59,10 +59,15 @@ def sinks(graph: WaitGraph) -> dict[int, list[Wait]]:
     return found
 
 
-def _everyone_is_parked(graph: WaitGraph, rank: Rank) -> bool:
+def _is_idle(wait: Wait) -> bool:
+    return wait.is_parked or any(phase.idle for phase in wait.rank.process.phases)
+
+
+def _everyone_is_parked(graph: WaitGraph, rank: Rank, claims: list[Wait]) -> bool:
     """A server's ranks also wait behind each other, but never in a reduction."""
-    waits = [wait for number in graph.behind([rank.number]) for wait in graph.waits[number]]
-    return all(wait.is_parked or any(phase.idle for phase in wait.rank.process.phases) for wait in waits)
+    if not all(_is_idle(wait) for wait in claims if wait.rank is not rank):
+        return False
+    return all(_is_idle(wait) for number in graph.behind([rank.number]) for wait in graph.waits[number])
 
 
 def _judge_parked(graph: WaitGraph, rank: Rank, wait: Wait) -> Lateness | None:
@@ -101,7 +106,7 @@ def judge(graph: WaitGraph, rank: Rank, claims: list[Wait]) -> Lateness:
         return Lateness.IN_TIME if quiet_s < job.patience_s(rank) and not rank.has_ended else Lateness.ABSENT
     overdue = [wait for wait in claims if graph.is_overdue(wait, rank)]
     wait = (overdue or claims)[0]
-    parked = _judge_parked(graph, rank, wait) if _everyone_is_parked(graph, rank) else None
+    parked = _judge_parked(graph, rank, wait) if _everyone_is_parked(graph, rank, claims) else None
     if parked is Lateness.IDLE:
         return parked
     patience_s = job.patience_s(rank, wait.rank)

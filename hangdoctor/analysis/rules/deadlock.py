@@ -1,6 +1,6 @@
 """`deadlock`: ranks wait for each other, across groups or in sends and receives."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
 from itertools import islice
 
@@ -16,6 +16,7 @@ from hangdoctor.model.operations import POINT_TO_POINT, Operation
 from hangdoctor.model.ranges import name_ranks
 
 _MAX_PEERS = 32
+_MAX_LINES = 7
 
 
 def _departing_from_peers(graph: WaitGraph, operations: dict[int, Operation]) -> list[int]:
@@ -71,7 +72,9 @@ def _differing_tags(waits: dict[int, Wait]) -> str | None:
 def _draft(graph: WaitGraph, cycle: set[int], is_closed: bool) -> Draft | None:
     waits = {}
     for number in sorted(cycle):
-        inside = [wait for wait in graph.waits[number] if not wait.background and wait.needs.missing & cycle]
+        inside = [
+            wait for wait in graph.waits[number] if not wait.background and not cycle.isdisjoint(wait.needs.missing)
+        ]
         if not inside or not (graph.is_overdue(inside[0]) or inside[0].rank.has_ended):
             return None
         waits[number] = inside[0]
@@ -79,7 +82,8 @@ def _draft(graph: WaitGraph, cycle: set[int], is_closed: bool) -> Draft | None:
         return None
     culprits, reason = _blame(graph, waits) if is_closed else ([], "")
     # The first divergence is the operation that the culprit should have been in.
-    first = next((wait for wait in waits.values() if wait.needs.missing & set(culprits)), waits[min(cycle)])
+    blamed = set(culprits)
+    first = next((w for w in waits.values() if not blamed.isdisjoint(w.needs.missing)), waits[min(cycle)])
     names = " and ".join(dict.fromkeys(wait.call.name for wait in waits.values()))
     headline = f"{name_ranks(cycle)} wait for each other in {names}"
     if culprits:
@@ -87,11 +91,18 @@ def _draft(graph: WaitGraph, cycle: set[int], is_closed: bool) -> Draft | None:
     onset_ns = min(wait.since_ns for wait in waits.values())
     divergence = {first.rank.number: first.call}
     draft = Draft("deadlock", "likely" if culprits else "proven", culprits, cycle, onset_ns, headline, [divergence])
+    alike: dict[Hashable, list[Wait]] = {}
+    for number, wait in waits.items():
+        alike.setdefault(wait.meeting if len(waits) > _MAX_LINES else number, []).append(wait)
     draft.evidence = [
-        f"Rank {number} waits for {name_ranks(wait.needs.missing & cycle)} in "
+        f"{words.capital(words.do((other.rank.number for other in same), 'waits'))} "
+        f"for {name_ranks(wait.needs.missing & cycle)} in "
         f"{words.numbered(wait.rank, wait.call)}{words.on_group(wait.group)}{words.called_from(wait.rank, wait.call)}."
-        for number, wait in waits.items()
+        for same in list(alike.values())[:_MAX_LINES]
+        for wait in same[:1]
     ]
+    if len(alike) > _MAX_LINES:
+        draft.evidence.append(f"And {len(alike) - _MAX_LINES} more like these.")
     if not culprits:
         draft.evidence.insert(0, "No rank departs from its peers or from its own earlier steps, so none is blamed.")
     if shortened := only_the_latest(graph.job, *(culprits[:1] or [first.rank.number]), min(cycle)):
@@ -113,8 +124,9 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     knots = graph.knots()
     cycles = graph.cycles()
     # Ranks that receive from any source are stuck only if all of their sources are.
-    cycles += [knot for knot in knots if not any(cycle <= knot for cycle in cycles)]
+    in_cycles, in_knots = set[int]().union(*cycles), set[int]().union(*knots)
+    cycles += [knot for knot in knots if knot.isdisjoint(in_cycles)]
     for cycle in cycles:
-        is_closed = any(cycle <= knot for knot in knots)
+        is_closed = cycle <= in_knots
         if explained.isdisjoint(cycle) and (draft := _draft(graph, cycle, is_closed)):
             yield draft

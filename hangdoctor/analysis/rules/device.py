@@ -5,6 +5,7 @@ A GPU that spins, or a driver that does not answer, is as often a victim's. So n
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 from hangdoctor.analysis import activity, device_words
 from hangdoctor.analysis import vocabulary as words
@@ -65,13 +66,14 @@ def _unfinished(graph: WaitGraph) -> list[Wait]:
     return [w for w in lacking_none if graph.is_overdue(w) and not (w.group and w.group.shows_only_waiting)]
 
 
-def _unclaimed_patience_s(job: Job, member: Rank) -> float:
+def _is_moving(job: Job, member: Rank) -> bool:
+    return any(job.age_s(member, s.moved_ns) < job.snapshot.patience.stall_after_s / 2 for s in member.process.streams)
+
+
+def _unclaimed_patience_s(job: Job) -> float:
     """With nobody held up, it may be in one long kernel, or wait unseen for a peer that has a reason to be late."""
     members, patience = job.members.values(), job.snapshot.patience
-    is_moving = any(
-        job.age_s(member, stream.moved_ns) < patience.stall_after_s / 2 for stream in member.process.streams
-    )
-    if is_moving or any(activity.is_compiling(other) and activity.is_busy(job, other) for other in members):
+    if any(activity.is_compiling(other) and activity.is_busy(job, other) for other in members):
         return math.inf
     # The threshold of `attach` is only as long as its look.
     usual_s = (
@@ -82,13 +84,13 @@ def _unclaimed_patience_s(job: Job, member: Rank) -> float:
 
 def _halted(graph: WaitGraph, is_stalled: bool) -> dict[Rank, float]:
     """Devices that stand in no wait, with for how long."""
-    job, found = graph.job, {}
+    job, found, unclaimed_s = graph.job, {}, cache(_unclaimed_patience_s)
     for member in (m for m in job.members.values() if not graph.is_blocked(m.number)):
         end = graph.ends.get(member.number)
         for halt in graph.standstills(member)[:1] if end is None or end.standing != "clean" else ():
             lasted_s = min(halt.lasted_s, job.age_s(member, halt.since_ns))
-            claims = [wait for wait in graph.waits_on([member.number]) if graph.is_overdue(wait, member)]
-            patience_s = job.patience_s(member) if claims else _unclaimed_patience_s(job, member)
+            claims = [wait for wait in graph.earliest_on(member.number) if graph.is_overdue(wait, member)]
+            patience_s = job.patience_s(member) if claims else math.inf if _is_moving(job, member) else unclaimed_s(job)
             if lasted_s >= (job.progress_s / 2 if is_stalled else patience_s) or any(map(graph.nears_timeout, claims)):
                 found[member] = lasted_s
     return found
@@ -128,7 +130,8 @@ def _draft(graph: WaitGraph, suspects: list[Rank], blamed: bool, what: str, wait
     involved = {*numbers, *(wait.rank.number for wait in waits)}
     headline = f"the device of {words.name_members(job, numbers)} {what}"
     draft = Draft("device", "likely" if blamed else "possible", numbers if blamed else [], involved, onset_ns, headline)
-    own = [wait for wait in waits if wait.rank in suspects and _is_left_behind(wait)]
+    suspected = set(suspects)
+    own = [wait for wait in waits if wait.rank in suspected and _is_left_behind(wait)]
     for wait in [*own, *claims][:1]:
         draft.group, draft.divergences = wait.group, [{wait.rank.number: wait.call}]
     for member in suspects[:_MAX_EXPLAINED]:

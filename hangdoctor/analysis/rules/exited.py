@@ -28,7 +28,7 @@ def _how(end: End) -> str:
 
 
 def _everyone_has_come(graph: WaitGraph, waits: list[Wait], end: End) -> bool:
-    awaited = {number for wait in waits for number in wait.needs.missing}
+    awaited = {number for missing in {wait.needs.missing for wait in waits} for number in missing}
     if all(number in graph.ends or number in graph.stopped or graph.is_blocked(number) for number in awaited):
         return True
     return end.rank.process.observed_ns - end.at_ns >= graph.job.snapshot.patience.stall_after_s * 1e9
@@ -89,7 +89,11 @@ def _engine_crashes(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
 def _crashes(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     # Of one that left no history, only a wait on it shows that it had not simply finished.
     ends = [graph.ends[number] for number in sorted(graph.crashed)]
-    ends = [end for end in ends if end.rank.process.started_ns or _waits_on(graph, [end])]
+    ends = [
+        end
+        for end in ends
+        if end.rank.process.started_ns or any(not w.background for w in graph.waits_on([end.rank.number]))
+    ]
     # A mismatch explains an abort or an exception, but not a kill from outside.
     if not ends or (graph.crashed & explained and not any(end.how == "SIGKILL" for end in ends)):
         return
@@ -106,7 +110,8 @@ def _departures(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
             (wait.failed or graph.age_s(wait) >= _SETTLED_S)
             and graph.ends.get(wait.rank.number, end).standing != "external"
             and (not wait.from_any_source or wait.needs.missing <= graph.ends.keys())
-            for wait in _waits_on(graph, [end])
+            for wait in graph.waits_on([end.rank.number])
+            if not wait.background
         )
 
     left = (end for number, end in graph.ends.items() if end.standing == "clean" and number not in explained)

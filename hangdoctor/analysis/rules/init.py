@@ -47,8 +47,9 @@ def _rendezvous(graph: WaitGraph, call: SetupCall) -> Draft | None:
     return None
 
 
-def _creations_of(graph: WaitGraph, wait: Wait) -> list[SetupCall]:
-    """The new_group calls that gave the name of the group that the rank is making, or waits on."""
+def _creations_of(graph: WaitGraph, wait: Wait, asked: set[Hashable]) -> list[SetupCall]:
+    """The new_group calls that gave the name of the group that the rank is making, or waits on.
+    `asked` has the names for which every rank's calls were given already."""
     if isinstance(wait.call, SetupCall):
         name = (str(wait.call.counter), wait.call.generation) if wait.call.counter is not None else None
     elif wait.group and not (wait.needs.missing and wait.needs.missing <= wait.group.views.keys()):
@@ -57,7 +58,12 @@ def _creations_of(graph: WaitGraph, wait: Wait) -> list[SetupCall]:
         return []
     # With nobody missing, another rank's group of the same name may have connected to this one.
     is_unexplained = not wait.needs.missing and graph.is_overdue(wait)
-    ranks = graph.job.ranks.values() if is_unexplained else [wait.rank] if wait.needs.missing or not wait.group else []
+    if is_unexplained:
+        if name in asked:
+            return []
+        asked.add(name)
+        return graph.job.creations.get(name, []) if name else []
+    ranks = [wait.rank] if wait.needs.missing or not wait.group else []
     return [call for rank in ranks for call in rank.process.setup_calls if (str(call.counter), call.generation) == name]
 
 
@@ -116,8 +122,9 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
                 yield draft
                 return
             break
+    asked: set[Hashable] = set()
     creations = {
-        (call.counter or 0, call.members): (wait, call) for wait in waits for call in _creations_of(graph, wait)
+        (call.counter or 0, call.members): (wait, call) for wait in waits for call in _creations_of(graph, wait, asked)
     }
     for _, (wait, call) in sorted(creations.items(), key=lambda item: item[0][0]):
         if draft := _group_creation(graph, wait, call):

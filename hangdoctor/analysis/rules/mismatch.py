@@ -1,5 +1,6 @@
 """`mismatch`: at one position of one group, ranks issued different operations or arguments."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from hangdoctor.analysis import habits, signatures
@@ -215,8 +216,11 @@ def _is_ripe(graph: WaitGraph, group: SharedGroup, seq: int, calls: Calls) -> bo
 def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Draft]:
     """The first mismatch, and if the job got past that one, the first at which it stopped."""
     passed_one = False
-    for seq in sorted({seq for rank in group.comparable for seq in group.collectives[rank]}):
-        calls = group.at(seq)
+    by_position: dict[int, dict[int, Operation]] = defaultdict(dict)
+    for number in group.comparable:
+        for seq, operation in group.collectives[number].items():
+            by_position[seq][number] = operation
+    for seq, calls in sorted(by_position.items()):
         found = signatures.compare(calls)
         pairs = [] if found else list(signatures.bad_pairs(calls, group.members))
         if not found and not pairs:

@@ -83,9 +83,10 @@ def _with_pending_work(graph: WaitGraph, ledger: Ledger) -> Draft:
     job, pending = graph.job, ledger.progress.pending or 0
     members = [member for member in job.members.values() if not member.has_ended or job.snapshot.post_mortem]
     members = members or list(job.members.values())
-    advancing = [m for m in members if (p := m.process.progress) and job.age_s(m, p.advanced_ns) < ledger.patience_s]
+    advancing = {m for m in members if (p := m.process.progress) and job.age_s(m, p.advanced_ns) < ledger.patience_s}
     symptom = f"{words.count(pending, 'request')} pending, and no work done for {ledger.stalled_s:.0f} s"
-    left = [rank for rank in job.ranks.values() if rank.has_ended and rank not in members]
+    present = set(members)
+    left = [rank for rank in job.ranks.values() if rank.has_ended and rank not in present]
     suspicion = suspects.find_suspects(graph, [member for member in members if member not in advancing])
     served = None if ledger.member else job.snapshot.served
     silent_s = served.silent_s if served else 0.0

@@ -40,7 +40,8 @@ def _meetings(job: Job, group: SharedGroup) -> Iterator[_Meeting]:
             continue
         if one_clock or all(op.finished_ns for op in calls.values()):
             arrived = {n: op.entered_ns - (0 if one_clock else op.finished_ns) for n, op in calls.items()}
-            yield _Meeting(group, calls, {number: max(arrived.values()) - at for number, at in arrived.items()})
+            last_ns = max(arrived.values())
+            yield _Meeting(group, calls, {number: last_ns - at for number, at in arrived.items()})
 
 
 class _WaitLog:

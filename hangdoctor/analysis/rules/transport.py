@@ -1,6 +1,8 @@
 """`transport`: every rank entered the operation, they agree on it, and it never finished."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from hangdoctor.analysis import activity, fabric
 from hangdoctor.analysis import vocabulary as words
@@ -16,25 +18,44 @@ from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
 _SETTINGS = "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
 
 
-def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
+class _Company(NamedTuple):
+    """Of the ranks that are inside one operation."""
+
+    held_up_ns: float
+    """Since when one of them has waited for a rank, in something else."""
+    last_arrival_ns: int
+    is_busy: bool
+
+
+def _company(graph: WaitGraph, wait: Wait) -> _Company:
+    inside = [graph.job.ranks[number] for number in wait.needs.inside]
+    theirs = (other for rank in inside for other in graph.waits[rank.number] if not other.background)
+    return _Company(
+        min((other.since_ns for other in theirs if graph.needed_by(other)), default=math.inf),
+        max((_arrival_ns(wait, rank) for rank in inside), default=0),
+        any(activity.is_busy(graph.job, rank) for rank in inside),
+    )
+
+
+def _is_stuck(graph: WaitGraph, wait: Wait, companies: dict[Hashable, _Company], lacks_a_rank: bool) -> bool:
     job = graph.job
     if graph.needed_by(wait) or wait.needs.unknown or wait.background:
         return False
     if wait.group and wait.group.shows_only_waiting:  # as a healthy job's hosts do most of the time
         return False
-    if wait.is_in_replay and any(graph.needed_by(other) for other in graph.all_waits() if not other.is_parked):
+    if wait.is_in_replay and lacks_a_rank:
         return False  # a member may stand at another of the graph's operations
-    inside = [job.ranks[number] for number in wait.needs.inside]
-    theirs = [other for rank in inside for other in graph.waits[rank.number]]
-    if any(graph.needed_by(other) and other.since_ns < wait.since_ns and not other.background for other in theirs):
+    key = wait.meeting, wait.needs, wait.operation and wait.operation.seq
+    company = companies.get(key) or companies.setdefault(key, _company(graph, wait))
+    if company.held_up_ns < wait.since_ns:
         return False  # a member is held up by something earlier
     if wait.failed:
         end, error = graph.ends.get(wait.rank.number), wait.rank.uncaught
         return bool(end and end.standing == "consequence" and error and is_communication_error(error))
     # The clock starts when the last member arrives.
-    last_ns = max([wait.since_ns, *(_arrival_ns(wait, rank) for rank in inside)])
+    last_ns = max(wait.since_ns, company.last_arrival_ns)
     on_host = wait.group is not None and not wait.group.first_view.on_device
-    moving_data = on_host and any(activity.is_busy(job, rank) for rank in [wait.rank, *inside])
+    moving_data = on_host and (company.is_busy or activity.is_busy(job, wait.rank))
     patience_s = job.patience_s(wait.rank)
     sets_up_nccl = wait.may_create_communicator or (wait.operation is None and "nccl" in wait.rank.process.versions)
     if sets_up_nccl and not job.snapshot.patience.chosen_by_user:  # that takes long on a healthy cluster too
@@ -67,7 +88,9 @@ def _add_hardware(draft: Draft, job: Job, on_device: bool) -> None:
 def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     if explained or graph.crashed or graph.stopped:
         return
-    stuck = sorted((wait for wait in graph.all_waits() if _is_stuck(graph, wait)), key=lambda wait: wait.since_ns)
+    waits, companies = graph.all_waits(), dict[Hashable, _Company]()
+    lacks_a_rank = any(graph.needed_by(wait) for wait in waits if not wait.is_parked)
+    stuck = sorted((w for w in waits if _is_stuck(graph, w, companies, lacks_a_rank)), key=lambda wait: wait.since_ns)
     if not stuck:
         return
     first = stuck[0]
