@@ -49,6 +49,8 @@ def bundle(tmp_path):
 
 def test_snapshot_comes_back_whole(bundle):
     assert read_bundle(bundle) == simulate(HUNG)[0]
+    with zipfile.ZipFile(bundle) as archive:  # earlier releases open it
+        assert json.loads(archive.read("manifest.json"))["version"] == 1
 
 
 def test_json_follows_the_contract_and_needs_no_torch(bundle):

@@ -5,6 +5,7 @@ import json
 import random
 import zipfile
 import zlib
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -195,3 +196,11 @@ def test_whole_part_beside_the_joined_bundle_brings_back_its_history():
     job = LargeJob(96, "mismatch", stages=3, journal=600)
     (finding,) = diagnose(merge([joined(job), job.part(job.culprit // 8)])).findings
     assert finding.culprits == [job.culprit] and not any("may have parted" in line for line in finding.evidence)
+
+
+def test_released_format_2_opens_whole():
+    path = Path(__file__).with_name("fixtures") / "bundle-v2.zip"
+    assert verdict(snapshot := read_bundle(path)) == [("mismatch", [51])]
+    with zipfile.ZipFile(path) as bundle:
+        written = json.loads(bundle.read("packs/0.json"))
+    assert json.loads(msgspec.json.encode(packing.pack(snapshot.processes))) == written

@@ -4,16 +4,20 @@ import io
 
 import msgspec
 import pytest
+import torch
+import torch.distributed as dist
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from support.plans import plans, seeded
 from support.simulator import DEVICE_FAULTS, HALTS, SLIPS, START_NS, Plan, simulate, skewed, split
 
-from hangdoctor.analysis.clocks import shifted
+from hangdoctor.analysis.clocks import Clocks, shifted
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.anonymize import anonymize
 from hangdoctor.bundle.merge import merge
+from hangdoctor.bundle.parts import decode_part, encode_part
+from hangdoctor.bundle.trimming import keep_latest
 from hangdoctor.model.blame import Blame
 from hangdoctor.model.code import Frame, RaisedError, Stack
 from hangdoctor.model.nodes import Silence
@@ -59,6 +63,27 @@ def test_neither_skew_nor_order_changes_a_word(plan, ranks_a_node):
     assert one == other
 
 
+def test_real_job_that_is_split_skewed_and_shortened(start):
+    def job(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        for step in range(30):
+            model(torch.ones(4)).sum().backward()
+            dist.all_reduce(torch.ones(5 if (rank, step) == (2, 29) else 4))
+
+    job = start(job, 3)
+    job.finding("mismatch", [2])
+    whole = job.snapshot()
+    parts = split(replace(whole, processes=whole.ranks, hardware=[]), 1, seed=1)
+    assert [decode_part(encode_part(part)) for part in parts] == parts
+    merged = merge([decode_part(encode_part(keep_latest(part, 8))) for part in parts])
+    assert gist(merged) == gist(whole) and "parts kept on node-2 and node-0" in report(merged)
+    clocks = Clocks(merged)
+    errors = [
+        one.started_ns - true.started_ns for one, true in zip(clocks.aligned(merged).ranks, whole.ranks, strict=True)
+    ]
+    assert abs(errors[2] - errors[0]) <= clocks.doubt_ns("node-0", "node-2") < 10 * SECOND
+
+
 def test_every_time_of_an_operation_is_shifted():
     times = {name: 7 for name in Operation.__struct_fields__ if name.endswith("_ns")}
     process = Process(1, 7, operations=[replace(Operation("barrier", 1, 1, "finished", 7), **times)])
@@ -85,7 +110,9 @@ def test_of_two_copies_of_a_node_the_fuller_one_is_taken_with_the_endings_of_bot
     (first, second), _ = two_nodes()
     short = replace(second, processes=[replace(p, operations=p.operations[-1:]) for p in second.processes])
     short.later_endings = {101: Ending(second.processes[0].observed_ns + 9 * SECOND, signal="SIGABRT")}
+    short.gaps = [Gap("NCCL's RAS", "no answer")]
     merged = merge([merge([first, short]), second])
+    assert [gap.why for gap in merged.gaps] == ["no answer"]
     assert merged.processes[2:] == second.processes
     assert "9.0 s after this was seen. The first known to have gone was rank 3 by SIGABRT" in report(merged)
 

@@ -31,10 +31,14 @@ class _Share:
         return {(self.node.hostname, p.pid, p.started_ns, p.rank) for p in telling} or {self.node.hostname}
 
     @property
-    def worth(self) -> tuple[int, int, int]:
+    def observed_ns(self) -> int:
+        return max((process.observed_ns for process in self.processes), default=0)
+
+    @property
+    def worth(self) -> tuple[int, int, int, int]:
         """The latest look counts, and of one look the fullest copy."""
-        observed_ns = max((process.observed_ns for process in self.processes), default=0)
-        return observed_ns, sum(len(process.operations) for process in self.processes), len(self.processes)
+        operations = sum(len(process.operations) for process in self.processes)
+        return self.observed_ns, operations, len(self.processes), len(self.gaps)
 
     @property
     def order(self) -> tuple[bool, int, str, list[tuple[int, int]]]:
@@ -124,7 +128,8 @@ def merge(parts: Sequence[Snapshot]) -> Snapshot:
         endings = {pid: ending for copy in reversed(copies) for pid, ending in copy.node.later_endings.items()}
         merged.nodes.append(replace(best.node, host=label, later_endings=endings))
         merged.processes += _on(label, best.processes)
-        merged.gaps += _on(label, best.gaps)
+        same_look = (copy for copy in copies if copy.observed_ns == best.observed_ns)
+        merged.gaps += dict.fromkeys(gap for copy in same_look for gap in _on(label, copy.gaps))
         merged.hardware += _on(label, best.hardware)
     merged.processes.sort(key=lambda process: (process.role != "rank", process.rank or 0))
     merged.silences = _silences(labels, merged.processes)
