@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import fcntl
 import gc
 import inspect
 import json
@@ -128,6 +129,19 @@ def test_bad_marks_warn_and_never_raise(start):
     job = start(job, 1)
     assert job.wait() == 0
     assert "progress() takes plain numbers" in job.stderr
+
+
+@pytest.mark.parametrize("pipe", ["full", "broken"])
+def test_warning_neither_blocks_nor_ends_the_job(start, pipe):
+    def job(pipe):
+        hangdoctor.enable()
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        reader, writer = os.pipe()
+        os.close(reader) if pipe == "broken" else os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+        os.dup2(writer, 2)
+        hangdoctor.progress("many")
+
+    assert start(job, launcher=None, run=None, pipe=pipe).wait() == 0
 
 
 @pytest.mark.parametrize("enabled", [False, True])

@@ -22,12 +22,13 @@ def warn(problem: str) -> None:
 
 def say(problem: str) -> None:
     try:
-        # Only if there is room: a full pipe must not block the job on our account.
+        # Only if there is room: a full pipe must not block the job on our account, nor a broken one end it.
         import select
 
-        if select.select([], [2], [], 0)[1]:
+        (poll := select.poll()).register(2, select.POLLOUT)
+        if poll.poll(0) == [(2, select.POLLOUT)]:
             os.write(2, f"hangdoctor: {problem} (pid {os.getpid()}; the job goes on)\n".encode())
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):  # gevent and eventlet may take poll away
         pass
 
 

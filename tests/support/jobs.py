@@ -1,6 +1,7 @@
 """Starts real jobs, and reads what hangdoctor makes of them."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import re
@@ -20,12 +21,14 @@ import pytest
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.reader import read_bundle
 from hangdoctor.collectors.journal_folder import read_folder
+from hangdoctor.collectors.recorder_layout import layout_of
 from hangdoctor.journal import layout
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.model.diagnosis import Diagnosis
 from support.scripts import marked_line, script_of
 
 HANGDOCTOR = [sys.executable, "-m", "hangdoctor"]
+TORCH = Path(importlib.util.find_spec("torch").origin).parent
 LIMIT_S = float(os.environ.get("TEST_LIMIT_S", 120))
 _PLAIN_LAUNCHER = [sys.executable, str(Path(__file__).with_name("plain_launcher.py"))]
 LAUNCHERS = {
@@ -228,8 +231,8 @@ class Job:
         self.results()
         for path in self.journals.glob("*.journal"):
             with contextlib.closing(JournalFile(path)) as file:
-                if file.header().group_limit:
-                    self.wait_for(lambda: file.header().mirror_state != layout.MIRROR_WAITING)
+                if file.header().group_limit and layout_of(TORCH):
+                    self.wait_for(lambda: file.header().mirror_state == layout.MIRROR_LIVE)
                     two_beats_on = time.time_ns() + 100_000_000
                     self.wait_for(lambda at=two_beats_on: file.header().heartbeat_ns > at)
         (snapshot,) = read_folder(self.journals)

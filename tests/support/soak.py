@@ -5,6 +5,7 @@ The job ends in one real hang, which must be found: a coordinator that had died 
 
 import argparse
 import contextlib
+import math
 import os
 import random
 import re
@@ -101,9 +102,9 @@ class Soak:
             self.pause(_PAUSES[len(self.pauses) % len(_PAUSES)])
         (self.folder / "may-hang").touch()
         self.wait(600 + 10 * spell_s, lambda: self.said("hanging"))
-        early = self.bundles()
         self.wait(600)
-        return early
+        hung_at = (self.folder / "stdout").stat().st_mtime if self.said("hanging") else math.inf
+        return [bundle for bundle in self.bundles() if bundle.stat().st_mtime <= hung_at]
 
     def end(self):
         if self.run.poll() is None:

@@ -1,8 +1,11 @@
 """Changes that keep an input's outer form, so that it gets past the first check and into the code behind."""
 
+import contextlib
 import copy
 import json
 import re
+
+import msgspec
 
 _NUMBERS = (0, 1, -1, 2, 3, 255, 10**6, 2**31, 2**32 - 1, 2**63 - 1, -(2**63), 2**64, 10**400)
 _ODD = (None, True, "", "x" * 300, "\0", "\ud800", "[0, 1]", "²", 0.0, -1.5, 1e308, float("nan"), [], {}, [[]])
@@ -81,4 +84,12 @@ def of_bytes(content, chance, mutate_bytes):
     )
 
 
-MUTATIONS = {"journal": in_place, "bundle": of_json, "dump": of_json, "log": of_lines}
+def of_msgpack(content, chance, mutate_bytes):
+    with contextlib.suppress(msgspec.DecodeError, ValueError, OverflowError, RecursionError, TypeError):
+        if chance.random() < 0.7 and isinstance(tree := msgspec.msgpack.decode(content), list) and tree:
+            _change_one(tree, chance)
+            return msgspec.msgpack.encode(tree)
+    return of_bytes(content, chance, mutate_bytes)
+
+
+MUTATIONS = {"part": of_msgpack, "journal": in_place, "bundle": of_json, "dump": of_json, "log": of_lines}
