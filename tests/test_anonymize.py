@@ -65,7 +65,12 @@ def test_a_name_has_one_alias_everywhere_and_the_copy_keeps_its_own_output(tmp_p
 def test_the_copy_gives_the_same_diagnosis(tmp_path, case):
     bundle = save(tmp_path / "job.zip", CASES[case]())
     assert invoke("report", bundle, "-o", tmp_path / "copy.zip", "--anonymize").exit_code == 0
-    assert diagnose(read_bundle(tmp_path / "copy.zip")) == diagnose(read_bundle(bundle))
+    original, copy = read_bundle(bundle), read_bundle(tmp_path / "copy.zip")
+    for process, aliased in zip(original.processes, copy.processes, strict=True):  # a finding names hosts
+        process.host = aliased.host if process.host.startswith("node") else process.host
+    for hardware, aliased in zip(original.hardware, copy.hardware, strict=True):
+        hardware.host = aliased.host if hardware.host.startswith("node") else hardware.host
+    assert diagnose(copy) == diagnose(original)
 
 
 @pytest.mark.parametrize("name", ["torch", "rank", "blocked", "worker"])

@@ -5,10 +5,12 @@ from hangdoctor.analysis.job import Job
 from hangdoctor.analysis.lineup import line_up
 from hangdoctor.analysis.wait_picture import picture_waits
 from hangdoctor.model.diagnosis import Diagnosis
+from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.overview import Overview, WaitPicture
 from hangdoctor.model.snapshot import Snapshot
 
 
+@collector_paused()
 def overview_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Overview:
     job = Job(snapshot)
     if any(rank.process.groups for rank in job.duplicates):  # ranks of several jobs would seem to wait for each other

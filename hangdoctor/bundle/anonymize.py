@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, cast, get_args, get_origin
 
 from msgspec import Struct, structs
 
 from hangdoctor.bundle.identities import Aliases
+from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.snapshot import Snapshot
 
 Change = Callable[[str, str], str]
@@ -26,33 +27,41 @@ def _text_fields(kind: type[Struct]) -> list[str]:
     return [field.name for field in structs.fields(kind) if _holds_text(field.type)]
 
 
-def _rewritten(value: Any, label: str, change: Change) -> Any:
-    if not value:
+def _rewritten(snapshot: Snapshot, change: Change) -> Snapshot:
+    shared: dict[int, object] = {}  # the ranks of a large job share their frames and tensors, and so must their copies
+
+    def rewritten(value: Any, label: str) -> Any:
+        if not value:
+            return value
+        if isinstance(value, str):
+            return change(label, value)
+        if isinstance(value, Struct):
+            fields = {name: rewritten(getattr(value, name), name) for name in _text_fields(type(value))}
+            return structs.replace(value, **fields)
+        if isinstance(value, dict):
+            keys = (rewritten(key, label if label.endswith("hosts") else "") for key in value)
+            children = (rewritten(child, label if label in _VERSIONS else str(key)) for key, child in value.items())
+            return dict(zip(keys, children, strict=True))
+        if isinstance(value, tuple) and isinstance(value[0], Struct):
+            if id(value) not in shared:
+                shared[id(value)] = tuple(rewritten(child, label) for child in value)
+            return shared[id(value)]
+        if isinstance(value, list | tuple | set | frozenset):
+            return type(value)(rewritten(child, label) for child in value)
         return value
-    if isinstance(value, str):
-        return change(label, value)
-    if isinstance(value, Struct):
-        fields = {name: _rewritten(getattr(value, name), name, change) for name in _text_fields(type(value))}
-        return structs.replace(value, **fields)
-    if isinstance(value, dict):
-        keys = (_rewritten(key, label if label.endswith("hosts") else "", change) for key in value)
-        children = (
-            _rewritten(child, label if label in _VERSIONS else str(key), change) for key, child in value.items()
-        )
-        return dict(zip(keys, children, strict=True))
-    if isinstance(value, list | tuple | set | frozenset):
-        return type(value)(_rewritten(child, label, change) for child in value)
-    return value
+
+    return cast(Snapshot, rewritten(snapshot, ""))
 
 
+@collector_paused()
 def anonymize(snapshot: Snapshot, output: str = "") -> tuple[Snapshot, str]:
     """Returns copies of the snapshot and of the job's output, in which each name has the same alias."""
     texts = dict.fromkeys([("host", snapshot.host.get("name", ""))])
-    _rewritten(snapshot, "", lambda label, text: texts.setdefault((label, text)) or text)
+    _rewritten(snapshot, lambda label, text: texts.setdefault((label, text)) or text)
     commands = {("", " ".join(process.command)): None for process in snapshot.processes}  # a flag beside its value
     aliases = Aliases([*texts, *commands, ("", output)])
 
     def change(label: str, text: str) -> str:
         return text if label in _VERSIONS and text.replace(".", "").isdecimal() else aliases.replace(text)
 
-    return _rewritten(snapshot, "", change), aliases.replace(output)
+    return _rewritten(snapshot, change), aliases.replace(output)

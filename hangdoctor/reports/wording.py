@@ -66,6 +66,8 @@ def missing_lines(snapshot: Snapshot) -> Iterator[str]:
         yield f"No process is on record for {name_ranks(unseen)}."
     if unread := [process for process in ranks if process.history_unread]:
         yield f"No operations are on record for {name_processes(unread)}."
+    if shortened := [process for process in ranks if process.left_out]:
+        yield f"Only the latest operations are here for {name_processes(shortened)}. Each node's own part has the rest."
     if stackless := [process for process in snapshot.watched if not process.stacks and not process.ending]:
         yield f"No Python stack is on record for {name_processes(stackless)}."
     yield from gap_lines(snapshot)

@@ -81,7 +81,9 @@ def _sources(snapshot: Snapshot, blame: Blame) -> Iterator[_Source]:
         ).append(process)
     for (is_innocent, _), processes in sorted(alike.items(), key=lambda item: item[0][0]):
         if recorded := [process for process in processes if process.history]:
-            yield _Source(name_processes(recorded), not is_innocent, [(p.observed_ns, p.history) for p in recorded])
+            # Of a large job's ranks, most bring only their last reading.
+            drawn = [process for process in recorded if process.history[1:] or not process.left_out] or recorded[:1]
+            yield _Source(name_processes(drawn), not is_innocent, [(p.observed_ns, p.history) for p in drawn])
     if served := snapshot.served:
         yield _Source(served.name, False, [(served.observed_ns, served.history)])
 
