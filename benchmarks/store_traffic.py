@@ -1,0 +1,148 @@
+"""What 256 nodes send through the real TCPStore while they are healthy, and for one verdict.
+
+unshare --net sh -c 'ip link set lo up && python benchmarks/store_traffic.py'
+
+The nodes' ranks are simulated, and their couriers are threads; the rest is the product. The namespace makes
+its loopback's counters ours alone, so the figures include the TCP and IP headers.
+"""
+
+import contextlib
+import resource
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+from torch.distributed import TCPStore
+
+from hangdoctor.coordinator.incident import Joined, Told
+from hangdoctor.coordinator.nodes import mailroom, team
+from hangdoctor.coordinator.nodes.courier import Unreachable
+from hangdoctor.coordinator.nodes.meeting import Site, find_venue
+from hangdoctor.coordinator.nodes.messages import Alarm, Standing
+from hangdoctor.coordinator.nodes.store import StoreExchange
+from hangdoctor.coordinator.settings import Settings
+from hangdoctor.model.exchange import Meeting
+from hangdoctor.reports.terminal import render_summary
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.large_jobs import RANKS_A_NODE, LargeJob
+
+NODES = 256
+HEALTHY_S = 20
+LIMIT_S = 240
+
+
+class CourierInThisProcess:
+    is_alive = True
+
+    def call(self, seconds: float, method: str, *arguments: Any) -> Any:
+        try:
+            if method == "open":
+                self._exchange = StoreExchange(Meeting(*arguments))
+            elif method != "load":
+                return getattr(self._exchange, method)(*arguments)
+        except (OSError, RuntimeError) as error:
+            raise Unreachable(str(error)) from None
+        return None
+
+
+class SimulatedShare:
+    is_running, ended_s, stall_after_s = True, None, 15.0
+
+    def __init__(self, job: LargeJob, node: int, port: int) -> None:
+        environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GROUP_WORLD_SIZE": str(NODES)}
+        self._site = Site(environment, tuple(range(node * RANKS_A_NODE, (node + 1) * RANKS_A_NODE)), job.ranks, "", 0)
+        self.collect, self.alarm = lambda: job.part(node), Alarm.NONE
+        self.is_news, self.note = lambda diagnosis: diagnosis.is_fault, lambda diagnosis: None
+
+    @property
+    def site(self) -> Site:
+        return self._site._replace(age_s=time.monotonic())
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.alarm, moved=time.time_ns())
+
+
+class CountingProxy:
+    """Stands before the job's own store."""
+
+    def __init__(self, port: int) -> None:
+        self._listener, self.carried = socket.create_server(("127.0.0.1", 0), backlog=NODES), []
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(port,), daemon=True).start()
+
+    def _accept(self, port: int) -> None:
+        while True:
+            ends = self._listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+            for source, sink in (ends, ends[::-1]):
+                threading.Thread(target=self._carry, args=(source, sink), daemon=True).start()
+
+    def _carry(self, source: socket.socket, sink: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while content := source.recv(1 << 16):
+                self.carried.append(len(content))
+                sink.sendall(content)
+            sink.shutdown(socket.SHUT_WR)
+
+
+def loopback_bytes() -> int:
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+
+def attend(node: team.Team, news: list[object]) -> None:
+    while True:
+        for event in node.tick():
+            if isinstance(event, Joined):
+                node.announce(event.incident, render_summary(event.incident.diagnosis, event.incident.snapshot), None)
+            news.append(event)
+        time.sleep(0.2)
+
+
+def wait_until(condition: Any) -> None:
+    deadline = time.monotonic() + LIMIT_S
+    while not condition():
+        assert time.monotonic() < deadline, "the nodes did not get there in time"
+        time.sleep(0.1)
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    job, news = LargeJob(NODES * RANKS_A_NODE, "absent"), []
+    job_store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    proxy = CountingProxy(job_store.port)
+    shares = [SimulatedShare(job, node, proxy.port) for node in range(NODES)]
+    # One process does the work of all the nodes, so each is given longer before it counts as silent.
+    mock.patch("hangdoctor.coordinator.nodes.roster._SILENT_S", LIMIT_S).start()
+    mock.patch.object(mailroom, "Courier", CourierInThisProcess).start()
+    mock.patch.object(team, "LocalShare", lambda share: share).start()
+    nodes = [team.Team(find_venue(share.site, Settings()), share) for share in shares]
+    for node in nodes:
+        threading.Thread(target=attend, args=(node, news), daemon=True).start()
+    wait_until(lambda: sum(bool(peer.card.door) for peer in nodes[0]._roster.peers.values()) == NODES - 1)
+    time.sleep(5)
+
+    at_start, before, cycles = sum(proxy.carried), loopback_bytes(), nodes[1]._mailroom._cycles
+    time.sleep(HEALTHY_S)
+    healthy, cycles = (loopback_bytes() - before) / HEALTHY_S, nodes[1]._mailroom._cycles - cycles
+    print(f"the job's store: {at_start / NODES:.0f} bytes a node at the start, {sum(proxy.carried) - at_start} since")
+    print(f"healthy: {healthy / 1e3:.0f} kB/s in all, {healthy / NODES:.0f} bytes a second and node")
+    print(f"         {healthy * HEALTHY_S / cycles / NODES:.0f} bytes a node each time it speaks ({cycles} times)")
+
+    before, began = loopback_bytes(), time.monotonic()
+    for share in shares:
+        share.alarm = Alarm.FAULT
+    wait_until(lambda: sum(isinstance(event, Told) for event in news) == NODES - 1)
+    seconds, spent = time.monotonic() - began, loopback_bytes() - before
+    (joined,) = [event for event in news if isinstance(event, Joined)]
+    assert [finding.culprits for finding in joined.incident.diagnosis.findings] == [[job.culprit]]
+    print(f"one verdict: {spent / 1e6:.1f} MB in all, of which about {healthy * seconds / 1e6:.1f} MB were summaries")
+
+
+if __name__ == "__main__":
+    main()
