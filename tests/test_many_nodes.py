@@ -124,18 +124,13 @@ def receives_from_a_rank_that_is_stuck(rank):
 def test_clock_skew_and_a_wait_that_one_node_takes_for_idle(tmp_path):
     if not (library := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):
         pytest.skip("needs libfaketime")
-    skewed = {
-        "LD_PRELOAD": library[0],
-        "FAKETIME": "-5h",
-        "DONT_FAKE_MONOTONIC": "1",
-        "FAKETIME_FORCE_MONOTONIC_FIX": "0",
-    }
+    skewed = {"LD_PRELOAD": library[0], "FAKETIME": "+5h"}
     cluster = Cluster(tmp_path, (1, 1))
     cluster.start(receives_from_a_rank_that_is_stuck, "directory", run=None, env=lambda node: skewed if node else {})
     finding = sole_finding(cluster.settle().go().diagnosis(), "absent", [1])
     assert cluster.line() in lines(finding) and finding.waited_s < 100
     (part,) = cluster.wait_for(lambda: cluster.nodes[1].parts)
-    assert time.time() - read_bundle(part).ranks[0].observed_ns / 1e9 > 4 * 3600
+    assert read_bundle(part).ranks[0].observed_ns / 1e9 - time.time() > 4 * 3600
 
 
 def late_once(rank):

@@ -8,6 +8,7 @@ from datetime import timedelta
 import msgspec
 import psutil
 import pytest
+from support.jobs import cli, wait_for
 from torch.distributed import TCPStore
 
 from hangdoctor.coordinator.nodes import mailroom
@@ -19,7 +20,6 @@ from hangdoctor.coordinator.nodes.schedule import Schedule
 from hangdoctor.coordinator.nodes.sealing import Seal
 from hangdoctor.coordinator.settings import Settings
 from hangdoctor.model.exchange import Meeting
-from support.jobs import cli, wait_for
 
 SECRET = b"a secret of the user's"
 JOB = "0" * 24

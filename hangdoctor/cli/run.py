@@ -68,7 +68,7 @@ def run(
     Exits as the job did, or with 3 if hangdoctor ended it.
     """
     require_linux("run")
-    from hangdoctor.coordinator.supervisor import Supervisor, exit_as
+    from hangdoctor.coordinator.supervisor import Supervisor, exit_as, run_unwatched
 
     try:
         budgets = settings.parse_budgets(phase_budget)
@@ -80,12 +80,10 @@ def run(
     except ValueError as error:
         raise click.UsageError(str(error).replace("stall_after", "--stall-after")) from None
     try:
-        supervisor = Supervisor(options)
-    except OSError as error:
-        raise Failure(
-            f"cannot make a folder for the journals ({error}); set HANGDOCTOR_TMPDIR to another place"
-        ) from None
-    try:
+        try:
+            supervisor = Supervisor(options)
+        except OSError as error:
+            run_unwatched(command, f"cannot make a folder for the journals ({error}); set HANGDOCTOR_TMPDIR to another")
         status = supervisor.run(command)
     except OSError as error:  # with the statuses that a shell gives
         missing = isinstance(error, FileNotFoundError)

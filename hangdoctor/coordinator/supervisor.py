@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 
@@ -27,6 +28,7 @@ _FORWARDED = {
     *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
 }
 _AWAITED = {*_FORWARDED, signal.SIGCHLD}
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _LAST_REPORT_S = 10.0
 _JOINT_REPORT_S = 50.0
 
@@ -35,21 +37,31 @@ class Supervisor:
     def __init__(self, options: Mapping[str, object]) -> None:
         self._options = options
         self.folder = Path(places.make_job_folder(f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
+        try:
+            lock = coordinator_process.take_lock(str(self.folder))
+        except OSError:
+            self._remove_folder()
+            raise
+        assert lock is not None, "the folder is new"
+        self._lock = lock
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._channels, self._files = relay.open_channels()
 
+    def _remove_folder(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        places.remove_job_folder(str(self.folder))
+
     def _start_relay(self) -> socket.socket:
         ours, theirs = run_link.make_pair()
         if os.fork() == 0:
+            os.close(self._lock)
             relay.serve(self._channels, self.folder, theirs)
         theirs.close()
         return ours
 
     def _start_coordinator(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-        ours, theirs = run_link.make_pair()
-        lock = coordinator_process.take_lock(str(self.folder))
-        assert lock is not None, "the folder is new"
+        (ours, theirs), lock = run_link.make_pair(), self._lock
         coordinator = subprocess.Popen(
             [*coordinator_process.command(str(self.folder), lock), "--link", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
@@ -72,7 +84,7 @@ class Supervisor:
             environment,
             file_actions=redirections,
             setsigmask=self._mask,
-            setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # Python ignores these
+            setsigdef=_IGNORED_BY_PYTHON,
         )
 
     def _forward(self, number: int, pid: int, relay_link: socket.socket) -> None:
@@ -118,8 +130,7 @@ class Supervisor:
         try:
             pid = self._start_job(command)
         except OSError:
-            shutil.rmtree(self.folder, ignore_errors=True)
-            places.remove_job_folder(str(self.folder))
+            self._remove_folder()
             raise
         finally:
             _close(channel.job_end for channel in self._channels)
@@ -160,6 +171,14 @@ def _take_default_action(number: int) -> None:
         signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, [number]))
+
+
+def run_unwatched(command: Sequence[str], why: str) -> NoReturn:
+    """Becomes the job. Raises OSError if it cannot start."""
+    _say(f"{why}; the job runs unwatched")
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], list(command))
 
 
 def exit_as(status: int) -> int:

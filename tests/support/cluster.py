@@ -1,6 +1,7 @@
 """Real multi-node torchrun jobs on one machine. Each node has network and host-name namespaces of its own."""
 
 import contextlib
+import glob
 import os
 import re
 import signal
@@ -112,8 +113,11 @@ class Node(Namespace):
         tables = Path(f"/proc/{self.holder.pid}/net")
         rows = [row.split() for name in ("tcp", "tcp6") for row in (tables / name).read_text().splitlines()[1:]]
         listeners = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
-        descriptors = (path for p in self.processes("cli.coordinate") for path in Path(f"/proc/{p.pid}/fd").iterdir())
-        return any(os.path.basename(os.path.realpath(path)) in listeners for path in descriptors)
+        for path in (path for p in self.processes("cli.coordinate") for path in glob.glob(f"/proc/{p.pid}/fd/*")):
+            with contextlib.suppress(OSError):
+                if os.readlink(path) in listeners:
+                    return True
+        return False
 
 
 class Cluster:

@@ -15,7 +15,8 @@ from hangdoctor.model.ranges import name_ranks
 _LAST_WORD_S = 2.0  # a node's last word may come this long before its end, and longer in a large job
 _RANKS_A_SECOND = 2048
 _NAMED = 4
-_ITS_OWN_PART = "Run `hangdoctor attach` there, or fetch its part, and give both bundles to `hangdoctor analyze`."
+_LINKS = "Check the switches, routes and firewalls between those nodes."
+_ITS_OWN_PART = "run `hangdoctor attach` there, or fetch its part, and give both bundles to `hangdoctor analyze`."
 
 
 def _name(silence: Silence) -> str:
@@ -25,6 +26,10 @@ def _name(silence: Silence) -> str:
 def _names(silences: list[Silence]) -> str:
     rest = f" and {len(silences) - _NAMED} more" if len(silences) > _NAMED else ""
     return ", ".join(map(_name, silences[:_NAMED])) + rest
+
+
+def _call(wait: Wait) -> str:
+    return f"{words.numbered(wait.rank, wait.call)}{words.on_group(wait.group)}"
 
 
 def _lost(job: Job) -> list[Silence]:
@@ -84,11 +89,13 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         return
     ranks = {number for silence in lost for number in silence.ranks}
     gone = {number for silence in lost if silence.knock == "unanswered" for number in silence.ranks}
-    stuck = [w for w in graph.all_waits() if not ranks.isdisjoint(w.needs.unknown) and _is_held_up(graph, w, gone)]
+    waits = graph.all_waits()
+    awaiting = {unknown for unknown in {wait.needs.unknown for wait in waits} if not ranks.isdisjoint(unknown)}
+    stuck = [wait for wait in waits if wait.needs.unknown in awaiting and _is_held_up(graph, wait, gone)]
     if not stuck:
         return
     first, waiters = min(stuck, key=lambda wait: wait.since_ns), {wait.rank.number for wait in stuck}
-    call = f"{words.numbered(first.rank, first.call)}{words.on_group(first.group)}"
+    call = _call(first)
     verb = f"{name_ranks(waiters)} failed" if first.failed else words.do(waiters, "waits")
     draft = Draft("undecided", "possible", [], waiters, first.since_ns, "", group=first.group)
     draft.evidence = [words.sentence(_reading(job, silence)) for silence in lost[:_NAMED]]
@@ -104,16 +111,31 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
             draft.evidence.append("Other nodes are out of sight too. Give their parts as well to `hangdoctor analyze`.")
     else:
         draft.headline = f"{verb} in {call}, and {_names(lost)} fell silent"
-        draft.advice = [f"Check {lost[0].host} and its link. If it is up: {_ITS_OWN_PART}"]
+        draft.advice = [f"Check {lost[0].host} and its link. If it is up, {_ITS_OWN_PART}"]
     yield draft
 
 
-def add_to(draft: Draft, job: Job) -> None:
+def _cuts(job: Job) -> list[tuple[str, ...]]:
     """A node that was alive, and that another could not reach, shows where the network failed."""
+    alive = (s for s in job.snapshot.silences if s.knock == "unanswered" and not job.ranks.keys().isdisjoint(s.ranks))
+    return sorted({tuple(sorted((silence.host, silence.heard_by))) for silence in alive})
+
+
+def behind_a_cut(graph: WaitGraph) -> Draft | None:
+    """Ranks that use the CPU are taken to be moving data, but not over a link that is known to be down."""
+    waits = graph.all_waits() if _cuts(graph.job) else []
+    inside = (w for w in waits if w.operation and not (w.background or w.needs.unknown or graph.needed_by(w)))
+    if not (stuck := [wait for wait in inside if graph.is_overdue(wait)]):
+        return None
+    first, involved = min(stuck, key=lambda wait: wait.since_ns), {wait.rank.number for wait in stuck}
+    headline = f"every rank entered {_call(first)}, and it never finished"
+    return Draft("transport", "likely", [], involved, first.since_ns, headline, group=first.group, advice=[_LINKS])
+
+
+def add_to(draft: Draft, job: Job) -> None:
     if not job.snapshot.silences:
         return
-    alive = (s for s in job.snapshot.silences if s.knock == "unanswered" and not job.ranks.keys().isdisjoint(s.ranks))
-    cuts = sorted({tuple(sorted((silence.host, silence.heard_by))) for silence in alive})
+    cuts = _cuts(job)
     if cuts and draft.kind in ("transport", "init") and not draft.culprits:
         one, other = cuts[0]
         more = f", and {len(cuts) - 1} more" if cuts[1:] else ""

@@ -7,13 +7,19 @@ from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft
 from hangdoctor.analysis.ends import is_communication_error
 from hangdoctor.analysis.graph import WaitGraph
+from hangdoctor.analysis.rules import lost_node
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.diagnosis import Kind
 from hangdoctor.model.ranges import name_ranks
-from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S, SHORTEST_DEFAULT_STALL_S
+from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S, SHORTEST_DEFAULT_STALL_S, Snapshot
 
 
-def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
+def _a_rank_is_coming(snapshot: Snapshot) -> bool:
+    spawned = (process for process in snapshot.processes if process.role == "helper" and process.target)
+    return any(p.observed_ns - p.busy_ns < snapshot.patience.stall_after_s * 1e9 for p in spawned)
+
+
+def _is_stuck(graph: WaitGraph, wait: Wait, is_coming: bool) -> bool:
     """A parked rank whose source is out of sight may well be idle."""
     if (
         not wait.needs.unknown
@@ -31,8 +37,6 @@ def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
     snapshot = graph.job.snapshot
     grace_s = SHORTEST_DEFAULT_STALL_S if snapshot.patience.chosen_by_user else LONGEST_DEFAULT_STALL_S
     may_be_starting = wait.operation is None and not snapshot.watched_s and not snapshot.post_mortem
-    spawned = (process for process in snapshot.processes if process.role == "helper" and process.target)
-    is_coming = any(p.observed_ns - p.busy_ns < snapshot.patience.stall_after_s * 1e9 for p in spawned)
     if wait.is_parked or (may_be_starting and (is_coming or graph.age_s(wait) < grace_s)):
         return False
     return graph.is_overdue(wait)
@@ -41,7 +45,7 @@ def _is_stuck(graph: WaitGraph, wait: Wait) -> bool:
 def _from_waits(graph: WaitGraph, stuck: list[Wait]) -> Draft:
     first = stuck[0]
     waiters = {wait.rank.number for wait in stuck}
-    unknown = {number for wait in stuck for number in wait.needs.unknown if number >= 0}
+    unknown = {number for needed in {wait.needs.unknown for wait in stuck} for number in needed if number >= 0}
     unseen = unknown - graph.job.ranks.keys()
     verb = f"{name_ranks(waiters)} failed" if first.failed else words.do(waiters, "waits")
     headline = f"{verb} in {words.numbered(first.rank, first.call)}{words.on_group(first.group)}"
@@ -85,10 +89,11 @@ def _all_wait_unseen(graph: WaitGraph) -> Draft | None:
 def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     if explained or graph.crashed:
         return
-    if stuck := sorted((w for w in graph.all_waits() if _is_stuck(graph, w)), key=lambda wait: wait.since_ns):
+    is_coming = _a_rank_is_coming(graph.job.snapshot)
+    if stuck := sorted((w for w in graph.all_waits() if _is_stuck(graph, w, is_coming)), key=lambda w: w.since_ns):
         yield _from_waits(graph, stuck)
         return
-    if draft := _all_wait_unseen(graph):
+    if draft := lost_node.behind_a_cut(graph) or _all_wait_unseen(graph):
         yield draft
         return
     failed = [

@@ -92,7 +92,7 @@ class JointLook:
         own.silences = [self._silence(peers[s], own, knocks.get(s, "not tried"), waited_s) for s in unheard]
         whole = merge([decode_part(encode_part(own)), *parts.values()]) if parts else own
         diagnosis = diagnose(whole)
-        if parts and any(f.kind in ("transport", "init") and not f.culprits for f in diagnosis.findings):
+        if parts and diagnosis.state != "idle" and not any(finding.culprits for finding in diagnosis.findings):
             knocks = doors.knock([sender for sender in parts if not peers[sender].has_left])
             cut = [
                 self._silence(peers[s], own, knock, waited_s) for s, knock in knocks.items() if knock == "unanswered"

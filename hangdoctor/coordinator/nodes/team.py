@@ -33,6 +33,7 @@ from hangdoctor.coordinator.nodes.messages import (
 )
 from hangdoctor.coordinator.nodes.roster import Roster
 from hangdoctor.coordinator.nodes.schedule import Schedule
+from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.nodes import Launch
 from hangdoctor.model.snapshot import Snapshot
 
@@ -189,7 +190,8 @@ class Team:
             self._speak()
             self._collect(self._last_look)
         if self._part and self._look.is_complete():
-            yield from self._judge(self._look, *self._part)
+            with collector_paused():  # also while the bundle is written; it halves the time for a large job
+                yield from self._judge(self._look, *self._part)
 
     def _judge(self, look: JointLook, part: Snapshot, collected_s: float) -> Iterator[Joined | Remark]:
         incident = look.join(part, collected_s, self._doors)
