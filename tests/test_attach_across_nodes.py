@@ -83,6 +83,8 @@ def test_culprit_on_the_second_node(tmp_path, fault, subgroups):
         {("node0", 0), ("node0", 1)},
         {("node1", 2), ("node1", 3)},
     ]
+    ends = [{digest for rank in part.ranks for digest in rank.connections} for part in parts]
+    assert len(ends[0] & ends[1]) >= PER_NODE**2
     assert {rank for part in parts for finding in diagnose(part).findings for rank in finding.culprits} <= {CULPRIT}
     done = cli("analyze", tmp_path / "out", "--json")
     assert done.returncode == 3 and "skipped" not in done.stderr, done.stderr

@@ -9,6 +9,7 @@ import pytest
 from support.simulator import Plan, simulate
 
 from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.bundle.merge import merge
 from hangdoctor.bundle.writer import write_bundle
 from hangdoctor.coordinator import matching
 from hangdoctor.coordinator.post_mortem import read_files
@@ -78,9 +79,14 @@ def test_any_parts_in_any_order_give_the_verdict_as_far_as_they_reach(analyze, l
 
 
 def test_whole_bundle_beside_its_parts(analyze):
+    whole = merge([part(node, FIRST_LOOK) for node in NODES])
     for parts in itertools.permutations([None, 0, 1]):
         skipped = [matching.COVERED if node is not None else "" for node in parts]
-        assert analyze(*(part(node, FIRST_LOOK) for node in parts)) == (ALL, [CULPRIT], skipped)
+        assert analyze(*(whole if node is None else part(node, FIRST_LOOK) for node in parts)) == (
+            ALL,
+            [CULPRIT],
+            skipped,
+        )
 
 
 def test_part_of_a_node_that_the_joint_look_missed_is_added(analyze):
@@ -91,7 +97,7 @@ def test_part_of_a_node_that_the_joint_look_missed_is_added(analyze):
             assert analyze(*parts) == (ALL, [CULPRIT], ["", ""])
 
 
-def test_node_with_no_ranks_is_read_once(analyze, tmp_path):
+def test_node_with_no_ranks_is_read_once(analyze):
     driver = Snapshot([Process(7, 1, "head", role="engine", title="driver")], launch=FIRST_LOOK)
     assert analyze(*(part(node, FIRST_LOOK) for node in NODES), driver) == (ALL, [CULPRIT], [""] * 4)
     whole = part(None, FIRST_LOOK)
@@ -143,6 +149,21 @@ def test_ranks_that_have_moved_on_since_are_not_blamed(analyze, launch):
 def test_loop_over_nodes_may_take_minutes_and_the_head_may_be_loopback(analyze):
     parts = [part(0, MASTER_ADDR="127.0.0.1"), part(1, older_s=100), part(2, older_s=200)]
     assert analyze(*parts) == (ALL, [CULPRIT], [""] * 3)
+
+
+def connected(snapshot, *digests):
+    snapshot.ranks[0].connections = list(digests)
+    return snapshot
+
+
+def test_connections_tie_nodes_whose_restart_counts_differ(analyze):
+    ring = [connected(part(node, TORCHELASTIC_RESTART_COUNT=str(node)), node, node + 1) for node in NODES]
+    assert analyze(*ring) == (ALL, [CULPRIT], [""] * 3)
+
+
+def test_connections_tell_two_runs_of_one_age_apart(analyze):
+    earlier, later = ([connected(part(node), run) for node in NODES] for run in (1, 2))
+    assert analyze(*earlier, *later[:2])[::2] == ([0, 1, 2, 3], [matching.OTHER_START] * 3 + ["", ""])
 
 
 def test_positions_are_not_compared_with_a_node_that_counted_none(analyze):

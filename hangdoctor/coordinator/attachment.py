@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 
 from hangdoctor.analysis.diagnose import diagnose
-from hangdoctor.collectors import cold_roles, live_journals, procfs, profile, rank_clues
+from hangdoctor.collectors import cold_roles, connections, live_journals, procfs, profile, rank_clues
 from hangdoctor.collectors.cold_history import credit_unseen_partners, without_destroyed_groups
 from hangdoctor.collectors.cold_process import ColdProcess
 from hangdoctor.collectors.deadline import Unavailable, gather
@@ -168,6 +168,7 @@ class Attachment:
             snapshot.gaps += cold.gaps.values()
             if keep_locals:
                 cold.keep_locals()
+        connections.add_to(snapshot.ranks)
         snapshot.processes.sort(key=lambda process: (process.role != "rank", process.rank or 0, process.pid))
         chosen = settings.merge(
             [settings.from_environment(cold.environment)[0] for cold in ranks[:1]]

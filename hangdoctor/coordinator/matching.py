@@ -3,6 +3,8 @@ another launch or moment would get an innocent rank blamed."""
 
 from collections.abc import Hashable, Sequence
 
+from networkx.utils import UnionFind
+
 from hangdoctor.coordinator.pieces import Piece
 from hangdoctor.model.snapshot import Process
 
@@ -19,7 +21,7 @@ def _differ(one: object, other: object) -> bool:
     return bool(one and other and one != other)
 
 
-def _other_job(one: Piece, other: Piece) -> str:
+def _other_job(one: Piece, other: Piece, are_connected: bool) -> str:
     if one.job and other.job:
         return OTHER_JOB if one.job != other.job else ""
     shared = one.marks.keys() & other.marks.keys()
@@ -29,20 +31,31 @@ def _other_job(one: Piece, other: Piece) -> str:
         return f"{OTHER_JOB}, or of another start: it has {other.world_size} ranks and not {one.world_size}"
     if not other.ranks or None in other.numbers:
         return "it has no numbered ranks to tell which job it is of"
-    return OTHER_JOB if not shared and one.snapshot.name != other.snapshot.name else ""
+    return OTHER_JOB if not (shared or are_connected) and one.snapshot.name != other.snapshot.name else ""
 
 
-def _other_launch(one: Piece, other: Piece) -> str:
+def _other_launch(one: Piece, other: Piece, are_connected: bool) -> str:
     """Why the second is not of the first one's launch, as far as labels tell."""
-    if why := _other_job(one, other):
+    if why := _other_job(one, other, are_connected):
         return why
     if one.attempt and other.attempt:
         return OTHER_START if one.attempt != other.attempt else ""
-    if _differ(one.variable(_RESTARTS), other.variable(_RESTARTS)) or _differ(one.start, other.start):
+    # torchrun raises only the count of the node that failed, so counts may differ within one start.
+    if _differ(one.variable(_RESTARTS), other.variable(_RESTARTS)) and not are_connected:
+        return f"it may be of another start of the job: its {_RESTARTS} differs"
+    if _differ(one.start, other.start):
         return OTHER_START
     if _differ(one.means, other.means):
         return f"it rests on {other.means} and the others on {one.means}, so their positions cannot be compared"
     return ""
+
+
+def _connected(pieces: Sequence[Piece]) -> list[set[Piece]]:
+    """Each set's ranks held the two ends of the same TCP connections, so they ran at one time."""
+    sets: UnionFind[Hashable] = UnionFind()
+    for piece in (piece for piece in pieces if piece.connections):
+        sets.union(piece, *piece.connections)
+    return [{piece for piece in tied if isinstance(piece, Piece)} for tied in sets.to_sets()]
 
 
 def _of_last_start(pieces: Sequence[Piece]) -> Piece:
@@ -81,13 +94,21 @@ class _Choice:
         self.left_out |= {piece: why for piece, why in reasons.items() if why}
         self.pieces = [piece for piece in self.pieces if piece not in self.left_out]
 
+    def _keep_those_like(self, first: Piece) -> None:
+        sets = _connected(self.pieces)
+        own = next((tied for tied in sets if first in tied), set())
+        self._leave_out({p: _other_launch(first, p, p in own) for p in self.pieces if p is not first})
+        held = {number for piece in own for number in piece.numbers}
+        for tied in sets:
+            if tied is not own and any(piece.numbers & held for piece in tied):
+                self._leave_out(dict.fromkeys(tied.intersection(self.pieces), OTHER_START))
+
     def keep_launch(self) -> None:
-        first = _of_last_start(self.pieces)
-        self._leave_out({piece: _other_launch(first, piece) for piece in self.pieces if piece is not first})
+        self._keep_those_like(first := _of_last_start(self.pieces))
         # One that never reached the others may fit several starts, and then goes with the newest.
-        named = next((piece for piece in self.pieces if piece.attempt and piece.is_as_old_as(first)), first)
-        first = first if first.attempt else named
-        self._leave_out({piece: _other_launch(first, piece) for piece in self.pieces if piece is not first})
+        named = [piece for piece in self.pieces if piece.attempt and piece.is_as_old_as(first)]
+        if named and not first.attempt:
+            self._keep_those_like(first := named[0])
         coeval = set(_of_one_age(first, self.pieces))
         self._leave_out({p: NEWER if p.numbers & first.numbers else _OTHER_AGE for p in self.pieces if p not in coeval})
 

@@ -44,6 +44,7 @@ class Piece:
         self.numbers = {rank.rank for rank in self.ranks}
         self.world_size = max((rank.world_size or 0 for rank in self.ranks), default=0)
         self.has_ended = bool(snapshot.watched) and all(process.ending for process in self.ranks or snapshot.watched)
+        self.connections = {digest for rank in self.ranks for digest in rank.connections}
         launch = snapshot.launch
         self.job, self.attempt = (launch.job, launch.attempt) if launch else ("", "")
         self.incident = launch.incident if launch else 0

@@ -1,5 +1,6 @@
 """Recognises each of a dead job's files by its content, and merges them into one snapshot."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -7,14 +8,17 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from hangdoctor.bundle.merge import merge
-from hangdoctor.bundle.reader import read_bundle
+from hangdoctor.bundle.parts import shrink
+from hangdoctor.bundle.reader import read_bundle, read_launch
 from hangdoctor.bundle.recognition import is_bundle
 from hangdoctor.coordinator import matching
 from hangdoctor.coordinator.pieces import Piece
 from hangdoctor.journal.layout import MAGIC
 from hangdoctor.model.errors import InputError
+from hangdoctor.model.nodes import Launch
 from hangdoctor.model.snapshot import Gap, Input, Process, Snapshot
 from hangdoctor.readers.dump_choice import DumpFile
 from hangdoctor.readers.dump_pool import DumpPool
@@ -32,8 +36,33 @@ _OUTDATED_NS = 3600 * 10**9
 
 Progress = Callable[[int, int], None]
 """Takes the bytes read, and the bytes in all."""
-Source = tuple[list[Input], Callable[[], list[Snapshot]]]
-"""A bundle or a folder of journals, and what reads the launches in it."""
+
+
+class _Source(NamedTuple):
+    """A bundle, or a folder of journals."""
+
+    inputs: list[Input]
+    path: Path
+
+    def launch(self) -> Launch | None:
+        with contextlib.suppress(InputError):  # reading it whole will tell what is wrong
+            return None if self.path.is_dir() else read_launch(self.path)
+        return None
+
+    def pieces(self, sources: int) -> list[Piece]:
+        """The newest first. Of a large job's parts, only as much is kept as its nodes would have sent."""
+        try:
+            launches = _read_journals(self.path) if self.path.is_dir() else [read_bundle(self.path)]
+        except InputError as error:
+            _set_skipped(self.inputs, str(error))
+            return []
+        pieces = []
+        for number, snapshot in enumerate(launches):
+            piece = Piece(snapshot, self.inputs, start := f"{number} of {len(launches)}" if launches[1:] else "")
+            if not (piece.is_whole or snapshot.nodes):
+                piece = Piece(shrink(snapshot, min(piece.world_size, sources * len(piece.ranks))), self.inputs, start)
+            pieces.append(piece)
+        return pieces[::-1]
 
 
 def _is_text(head: bytes) -> bool:
@@ -53,16 +82,14 @@ def _set_skipped(inputs: list[Input], why: str) -> None:
         noted.skipped = why
 
 
-def _pieces(source: Source) -> list[Piece]:
-    """The newest first."""
-    inputs, read = source
-    try:
-        launches = read()
-    except InputError as error:
-        _set_skipped(inputs, str(error))
-        return []
-    starts = [f"{number} of {len(launches)}" if launches[1:] else "" for number in range(len(launches))]
-    return [Piece(snapshot, inputs, start) for snapshot, start in zip(launches, starts, strict=True)][::-1]
+def _needless(source: _Source, read: list[Piece], first: Piece) -> str:
+    """Why it need not even be loaded."""
+    if not first.job or (launch := source.launch()) is None:
+        return ""
+    if launch.job != first.job:
+        return matching.OTHER_JOB
+    joint = (piece for piece in read if piece.snapshot.nodes and piece.snapshot.launch == launch and launch.incident)
+    return matching.COVERED if any(len(piece.numbers) == piece.world_size for piece in joint) else ""
 
 
 class _Intake:
@@ -126,26 +153,32 @@ class _Intake:
             raise InputError("nothing in it tells of a distributed job")
         return True
 
-    def _sources(self) -> list[Source]:
+    def _sources(self) -> list[_Source]:
         """The newest first, and bundles before journals."""
         journals = sorted(self._journals.values(), key=lambda folder: max(map(_started, folder[1]), default=""))
         for modified_ns, old, path in self._bundles:
             if path not in self._given and 0 < modified_ns < self._newest_ns - _OUTDATED_NS:
                 old.skipped = "it is over an hour older than the logs or dumps; name it to have it read"
         bundles = sorted((bundle for bundle in self._bundles if not bundle[1].skipped), key=lambda bundle: bundle[0])
-        sources: list[Source] = [(noted, partial(_read_journals, place)) for place, noted in journals if noted]
-        sources += [([noted], partial(lambda path: [read_bundle(path)], path)) for _, noted, path in bundles]
-        return sources[::-1]
+        sources = [_Source(noted, place) for place, noted in journals if noted]
+        return [*sources, *(_Source([noted], path) for _, noted, path in bundles)][::-1]
 
     def _own_evidence(self) -> list[Snapshot]:
         """One snapshot for each launch in the newest source, with what other nodes have of the same launch."""
-        newest: list[Piece] = []
-        others: list[Piece] = []
-        for source in self._sources():
-            if newest and all(piece.is_whole for piece in newest):
-                _set_skipped(source[0], matching.NEWER)
+        sources, newest, read = self._sources(), list[Piece](), list[Piece]()
+        count = len(sources)
+        while sources and not newest:
+            newest = sources.pop(0).pieces(count)
+        places: dict[Piece, int] = {}
+        # The largest first: a whole job's bundle makes its parts needless.
+        for place, source in sorted(enumerate(sources), key=lambda item: -item[1].path.stat().st_size):
+            is_settled = all(piece.is_whole for piece in newest)
+            if why := matching.NEWER if is_settled else _needless(source, [*newest, *read], newest[0]):
+                _set_skipped(source.inputs, why)
             else:
-                (others if newest else newest).extend(_pieces(source))
+                read += (pieces := source.pieces(count))
+                places |= dict.fromkeys(pieces, place)
+        others = sorted(read, key=places.__getitem__)
         choices = [([piece], {}) if piece.is_whole else matching.choose([piece, *others]) for piece in newest[::-1]]
         for _, left_out in choices:
             for piece, why in left_out.items():

@@ -2,6 +2,22 @@
 
 from hangdoctor.plugin.channels import Group, Queue, name_group, waiting_for
 from hangdoctor.plugin.description import Metrics, Plugin
+from hangdoctor.plugin.driving import drive, follow
+from hangdoctor.plugin.exchange import Exchange, Meeting
 from hangdoctor.plugin.serving import Requests, identify, stopping
 
-__all__ = ["Group", "Metrics", "Plugin", "Queue", "Requests", "identify", "name_group", "stopping", "waiting_for"]
+__all__ = [
+    "Exchange",
+    "Group",
+    "Meeting",
+    "Metrics",
+    "Plugin",
+    "Queue",
+    "Requests",
+    "drive",
+    "follow",
+    "identify",
+    "name_group",
+    "stopping",
+    "waiting_for",
+]
