@@ -1,7 +1,9 @@
 """What the agent records of the calls that Python makes."""
 
+import faulthandler
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -11,11 +13,14 @@ import torch
 import torch.distributed as dist
 
 import hangdoctor
+from hangdoctor.agent import _core
 from hangdoctor.analysis.signatures import family
 from hangdoctor.collectors.journal_folder import read_folder
 from hangdoctor.journal import layout
 from hangdoctor.model.layers import user_frame
 from hangdoctor.model.operations import Tensor
+from hangdoctor.readers.faulthandler_text import read_stacks
+from support.jobs import wait_for
 
 
 def test_every_operation_with_its_arguments(start):
@@ -162,3 +167,107 @@ def test_progress_phases_and_notes(start):
         {"batch": 32, "graph": True, "mode": "decode", "logits": "<Tensor>"}
     ]
     assert [(p.name, p.timeout_s, p.idle) for p in process.phases] == [("prefill", 9, False), ("idle", None, True)]
+
+
+def test_plain_marks_read_as_those_that_python_encodes(start):
+    """The C core writes the JSON of plain values itself. A value that is not plain sends the note through Python."""
+
+    def job(rank):
+        plain = {"zero": 0, "less": -7, "most": 2**62 - 1, "whole": 3.0, "tiny": -1e-300, "no": False, "none": None}
+        hangdoctor.note(**plain, text="a b")
+        hangdoctor.note(**plain, text='"\\\n')
+        hangdoctor.note(huge=2**62, nan=float("nan"), endless=float("inf"), long="x" * 65, größe="é")
+        hangdoctor.note()
+        globals()["kept"] = spans = [hangdoctor.phase(f'"{index}é', timeout=index + 1) for index in range(14)]
+        for span in spans:
+            span.__enter__()
+        for index in (13, 0, 7, 7):
+            spans[index].__exit__(None, None, None)
+        return plain
+
+    job = start(job, 1, park=True)
+    (process,), (plain,) = job.histories(), job.results()
+    first, second, odd, empty = (note.facts for note in process.notes)
+    assert repr(first) == repr(plain | {"text": "a b"}) and repr(second) == repr(plain | {"text": '"\\\n'})
+    assert odd == {"huge": "huge", "nan": "nan", "endless": "huge", "long": "x" * 64, "größe": "é"} and empty == {}
+    assert [(p.name, p.timeout_s) for p in process.phases] == [(f'"{n}é', n + 1) for n in range(2, 13) if n != 7]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_arguments_are_the_same_read_in_place_or_asked_of_torch(start, in_place):
+    def job(in_place):
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        class Spy(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, arguments=(), keywords=None):
+                asked.append(function)
+                return function(*arguments, **keywords or {})
+
+        if not in_place:  # as where a process may not read its own memory
+            _core.peek = lambda address, size: b""
+        hangdoctor.enable(stall_after=1000)
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=9)
+        plain, asked = torch.ones(4, 6, dtype=torch.float16), []
+        for tensor in (plain, plain.t()[1:], torch.ones((), dtype=torch.int8), torch.ones(0, 2), torch.ones([2] * 6)):
+            dist.reduce(tensor, dst=8, op=dist.ReduceOp.PRODUCT)
+        dist.broadcast(torch.nn.Parameter(torch.ones(3)), src=5)
+        plain.resize_(24)
+        with Spy():
+            dist.group.WORLD.allreduce([plain], dist.AllreduceOptions())
+        print("asked", "__get__" in str(asked), flush=True)
+        time.sleep(1000)
+
+    job = start(job, launcher=None, run=None, in_place=in_place)
+    assert job.wait_for(lambda: job.stdout.split()) == ["asked", str(not in_place)]
+    (process,) = read_folder(job.journals)[0].ranks
+    assert [(*op.inputs, op.peer, op.reduce_op) for op in process.operations] == [
+        (Tensor("float16", (4, 6)), 8, "PRODUCT"),
+        (Tensor("float16", (5, 4)), 8, "PRODUCT"),
+        (Tensor("int8", ()), 8, "PRODUCT"),
+        (Tensor("float32", (0, 2)), 8, "PRODUCT"),
+        (Tensor("float32", (2,) * 6), 8, "PRODUCT"),
+        (Tensor("float32", (3,)), 5, None),
+        (Tensor("float16", (24,)), None, "SUM"),
+    ]
+
+
+def test_sites_are_the_frames_that_python_reports(start):
+    def job(rank):
+        import traceback
+
+        def issue():
+            stack, _ = traceback.extract_stack(), dist.barrier()
+            return [[frame.lineno, frame.name] for frame in reversed(stack) if frame.filename.endswith("job.py")][:6]
+
+        def through(depth):
+            return issue() if not depth else next(through(depth - 1) for _ in "x")
+
+        def made(line):  # short-lived code, whose address the next one takes
+            return eval(compile("\n" * line + "issue()", "job.py", "eval"), {"issue": issue})
+
+        return [call(number) for _ in range(2) for call in (through, made) for number in (0, 1, 2, 90)]
+
+    job = start(job, 1, park=True)
+    (process,) = job.histories()
+    sites = [process.sites[op.site] for op in process.operations]
+    assert [[[f.line, f.function] for f in site if f.file.endswith("job.py")] for site in sites] == job.results()[0]
+
+
+def test_stacks_read_as_faulthandlers_do(tmp_path):
+    def größe(depth):
+        return größe(depth - 1) if depth else (arrived.release(), leave.acquire(), leave.release())
+
+    arrived, leave, others = threading.Semaphore(0), threading.Lock(), set()
+    with leave, (tmp_path / "ours").open("w+") as ours, (tmp_path / "theirs").open("w+") as theirs:
+        for depth in range(0, 140, 10):
+            (thread := threading.Thread(target=größe, args=(depth,), daemon=True)).start()
+            others.add(thread.ident)
+            arrived.acquire()
+        wait_for(lambda: all(sys._current_frames()[ident].f_code is größe.__code__ for ident in others))
+        _core.dump_stacks(ours.fileno())
+        faulthandler.dump_traceback(theirs, all_threads=True)
+    found, expected = (
+        [stack for stack in read_stacks((tmp_path / name).read_text()) if stack.thread in others]
+        for name in ("ours", "theirs")
+    )
+    assert found == expected and len(found) == len(others) and found[0].frames[0].function == "größe"

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,18 @@ def start_pulse(alarm_signal: int, stacks_fd: int, /) -> None: ...
 def wait_for_question(answered: int, /) -> tuple[int, int]:
     """Blocks without the GIL. Returns the question's number and its WANT_ flags."""
 
+def dump_stacks(fd: int, /) -> None:
+    """Writes those of all other threads. Only one thread may call it."""
+
+def peek(address: int, size: int, /) -> bytes:
+    """Up to 255 bytes of this process's memory. Empty if they cannot be read."""
+
+def know_tensors(kind: type, body_at: int, sizes_at: int, elements_at: int, /) -> None:
+    """Where the Python object points to its TensorImpl, and where that has its sizes, and its numel and dtype."""
+
+def know_options(kind: type, root_at: int, reduce_op_at: int, /) -> None:
+    """Offsets into the C++ object, or -1."""
+
 def post(board: int, text: str, /) -> int:
     """Returns the post's serial, or 0 if it does not fit."""
 
@@ -33,7 +46,15 @@ def add_group(flags: int, created_ns: int, name: str, members: int, description:
 def close_group(slot: int, /) -> None: ...
 def group_serial(slot: int, /) -> int: ...
 def set_backend_counter(slot: int, counter: int, /) -> None: ...
-def progress(done: int, pending: int, /) -> None: ...
+def span(facts: bytes, /) -> AbstractContextManager[None]:
+    """A phase. `facts` are the members of a JSON object, without its braces."""
+
+def note(facts: dict[str, object], /) -> bool:
+    """False, with nothing posted, unless every fact is plain and all of them fit."""
+
+def progress(done: object, pending: object, /) -> bool:
+    """False, with nothing counted, unless they are plain ints. `pending` may be None."""
+
 def requests(
     arrived: int, finished: int, latency_ns: int, outputs: int, first_output_ns: int, oldest_ns: int, /
 ) -> None:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from hangdoctor.agent import _core, guard, membership
+from hangdoctor.agent import _core, guard, membership, session
 from hangdoctor.agent.session import encode
 from hangdoctor.journal.layout import GROUP_ON_DEVICE, GROUP_SELF_COUNTED
 
@@ -70,7 +70,7 @@ def _add(group: Any, created_ns: int) -> tuple[int, int]:
         slots.append(_core.add_group(flags, created_ns, name, members, encode(fields)))
         if flags & GROUP_ON_DEVICE:
             _device_slots.add(slots[-1])
-    if -1 in slots:
+    if -1 in slots and session.current and session.current.grown:  # else it was forked just now
         guard.warn("too many live process groups; the newest are not recorded")
     return slots[0], slots[-1]
 

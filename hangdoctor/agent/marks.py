@@ -1,21 +1,31 @@
 """Records what the job says of itself: progress, phases, idleness and notes."""
 
 import os
-import threading
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import Any
 
 from hangdoctor.agent import _core, foreign, guard, identity, membership, session
 from hangdoctor.agent.loop_lag import LoopLag
 from hangdoctor.agent.session import encode
-from hangdoctor.journal.layout import BOARD_NOTES, BOARD_PHASES
+from hangdoctor.journal.layout import BOARD_NOTES
 from hangdoctor.journal.options import seconds
 
-_MAX_OPEN_PHASES = 10
-_MAX_WORKERS = 1024
+_REMEMBERED_PHASES = 256
 _MAX_TEXT = 64
 _MAX_COUNT = 1 << 62
 _LONGEST_SHUTDOWN_NS = 120_000_000_000
+_IDLE = b'"name":"idle","idle":true'
+
+_is_traced: Callable[[], bool] = bool
+
+
+def follow_compiler(compiler: ModuleType) -> None:
+    """Without the agent a mark vanishes from a compiled graph, so with it the mark must not break one."""
+    global _is_traced
+    _is_traced = getattr(compiler, "is_dynamo_compiling", bool)
 
 
 def _number(value: Any) -> int | float | None:
@@ -34,51 +44,9 @@ def _fact(value: object) -> object:
     return number if abs(number) < _MAX_COUNT else "nan" if number != number else "huge"
 
 
-class _Spans:
-    """The open phases, and the threads that have reported work."""
-
-    def __init__(self) -> None:
-        self.open: dict[int, dict[str, object]] = {}
-        self._workers: set[int] = set()
-
-    def credit_thread(self) -> None:
-        if threading.get_ident() not in self._workers and len(self._workers) < _MAX_WORKERS:
-            self._workers.add(threading.get_ident())
-            if self.open:
-                self.publish()
-
-    def _described(self) -> list[dict[str, object]]:
-        is_known = 0 < len(self._workers) < _MAX_WORKERS
-        spans = list(self.open.values())
-        return [{**span, "aside": True} if is_known and span["thread"] not in self._workers else span for span in spans]
-
-    def publish(self) -> None:
-        with guard.guarded():
-            shown = None
-            # Another thread may come between encoding and posting; then this post is the stale one.
-            while membership.take_part() and shown != (spans := self._described()):
-                shown, first = spans, max(0, len(spans) - _MAX_OPEN_PHASES)
-                while not _core.post(BOARD_PHASES, encode(spans[first:])) and first < len(spans):
-                    first += 1
-
-
-class _Span:
-    def __init__(self, spans: _Spans, **facts: object) -> None:
-        self._spans, self._facts = spans, facts
-
-    def __enter__(self) -> None:
-        self._spans.open[id(self)] = {**self._facts, "thread": threading.get_ident(), "since_ns": time.time_ns()}
-        self._spans.publish()
-
-    def __exit__(self, *error: object) -> None:
-        _core.mark_step()
-        self._spans.open.pop(id(self), None)
-        self._spans.publish()
-
-
 class Marks:
     def __init__(self) -> None:
-        self._spans = _Spans()
+        self._phases: dict[tuple[object, object], bytes] = {}
         self.foreign, self._loop_lag = foreign.Recorder(), LoopLag()
         self._has_reported, self._is_counting = False, True
         self._stopping_ns = 0
@@ -122,31 +90,43 @@ class Marks:
         if self._is_counting and self._reports():
             _core.requests(*counts)
             self._loop_lag.follow(has_requests=bool(counts[-1]))
-            if not counts[0]:
-                self._spans.credit_thread()
 
     def progress(self, done: object, pending: object) -> None:
+        if _is_traced() or (self._has_reported and _core.progress(done, pending if self._is_counting else None)):
+            return
         counts = _number(done), -1 if pending is None else _number(pending)
         if not all(isinstance(count, int | float) and abs(count) < _MAX_COUNT for count in counts):
             guard.warn("progress() takes plain numbers, as in progress(8, pending=3); this call is ignored")
         elif self._reports():
             _core.progress(int(counts[0] or 0), int(counts[1] or 0) if self._is_counting else -1)
-            if counts[0]:
-                self._spans.credit_thread()
 
-    def phase(self, name: object, timeout: object) -> _Span:
+    def phase(self, name: object, timeout: object) -> AbstractContextManager[None]:
+        if _is_traced():
+            return nullcontext()
+        is_plain = type(name) is str and (timeout is None or type(timeout) in (int, float))
+        if is_plain and (facts := self._phases.get((name, timeout))):
+            return _core.span(facts)
         budget = None
         try:
             budget = None if timeout is None else seconds("a phase's timeout", timeout)
         except ValueError as error:
             guard.warn(str(error))
         self._reports()
-        return _Span(self._spans, name=str(name)[:_MAX_TEXT], timeout_s=budget)
+        facts = encode({"name": str(name)[:_MAX_TEXT], "timeout_s": budget})[1:-1].encode()
+        if is_plain and len(str(name)) <= _MAX_TEXT and len(self._phases) < _REMEMBERED_PHASES:
+            self._phases[name, timeout] = facts
+        return _core.span(facts)
 
-    def idle(self) -> _Span:
-        return _Span(self._spans, name="idle", idle=True)
+    def idle(self) -> AbstractContextManager[None]:
+        if _is_traced():
+            return nullcontext()
+        if not self._has_reported:
+            membership.take_part()
+        return _core.span(_IDLE)
 
     def note(self, facts: dict[str, object]) -> None:
+        if _is_traced() or _core.note(facts):
+            return
         with guard.guarded():
             kept = {name: _fact(value) for name, value in facts.items()}
             if not membership.take_part():

@@ -64,13 +64,13 @@ def _answer_for_ever(session: Session) -> None:
 
 
 def _answer(session: Session, wanted: int) -> None:
-    from hangdoctor.agent import groups, tasks  # which need this module to load
+    from hangdoctor.agent import groups  # which needs this module to load
 
     groups.refresh_counters()
     session.describe()
     stacks = places.create_private(places.beside(session.path, places.STACKS))
     try:
-        faulthandler.dump_traceback(stacks, all_threads=True)
+        _core.dump_stacks(stacks)
     finally:
         os.close(stacks)
     # Not threading.enumerate(), whose lock a stuck thread may hold.
@@ -80,6 +80,8 @@ def _answer(session: Session, wanted: int) -> None:
     ]
     places.replace_private(places.beside(session.path, places.ANSWER), encode(threads).encode())
     if wanted & layout.WANT_TASKS:
+        from hangdoctor.agent import tasks
+
         places.replace_private(places.beside(session.path, places.TASKS), encode(tasks.describe()).encode())
     if wanted & layout.WANT_DUMP:
         recorder_dump.write(session.path)

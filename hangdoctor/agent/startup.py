@@ -17,6 +17,7 @@ from hangdoctor.agent import (
     guard,
     identity,
     membership,
+    offsets,
     plugins,
     responder,
     session,
@@ -25,7 +26,7 @@ from hangdoctor.agent import (
     taps,
 )
 from hangdoctor.agent.imports import when_imported
-from hangdoctor.agent.marks import Marks
+from hangdoctor.agent.marks import Marks, follow_compiler
 from hangdoctor.journal import places
 
 _STANDARD_LIBRARY = os.path.dirname(threading.__file__) + os.sep
@@ -39,7 +40,7 @@ def boot() -> None:
     if claimed := identity.claim_launcher_rank():
         _become_launched_rank(claimed)
     elif places.FOLDER_VARIABLE in os.environ:
-        membership.open_journal()
+        membership.open_helper_journal()
 
 
 def enable(options: dict[str, object], on_diagnosis: Callable[[dict[str, Any]], object] | None) -> None:
@@ -71,7 +72,9 @@ def _install() -> None:
     api.marks = Marks()
     os.register_at_fork(after_in_child=_restart_in_child)
     endings.install()
+    when_imported("torch", offsets.learn_tensors)
     when_imported("torch.distributed", _instrument_torch)
+    when_imported("torch.compiler", follow_compiler)
     when_imported("torch.cuda", _instrument_cuda)
     plugins.install()
 
@@ -109,7 +112,7 @@ def _restart_in_child() -> None:
         setup_calls.forget()
         responder.forget()
         if had_journal:
-            membership.open_journal()
+            membership.open_helper_journal()
 
 
 def _is_library(file: str) -> bool:

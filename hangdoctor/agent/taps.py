@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from hangdoctor.agent import _core
+from hangdoctor.agent import _core, offsets
 from hangdoctor.journal.layout import OP_IRREGULAR, OP_P2P
 
 # Roles of positional arguments: i inputs, o outputs, I and O their splits, p peer, t tag,
@@ -52,6 +52,7 @@ _WORK_METHODS = {"wait": "wait", "is_completed": "poll", "get_future": "future"}
 
 
 def install(bindings: ModuleType) -> None:
+    offsets.learn_options(bindings)
     for owner in (bindings.ProcessGroup, bindings.Backend):
         for method, (name, roles, flags) in _OPERATIONS.items():
             if method in vars(owner):

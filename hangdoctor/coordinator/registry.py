@@ -82,6 +82,8 @@ class Registry:
                 self.processes.pop(tracked.pid).discard(keep_files=True)
             else:
                 changed |= self._poll(tracked)
+        for oom in {tracked.oom for tracked in self.processes.values() if tracked.oom and not tracked.has_ended}:
+            oom.poll()
         if changed:
             self._regroup()
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import time
+import weakref
 from pathlib import Path
 
-from hangdoctor.collectors import agent_stacks, procfs
+from hangdoctor.collectors import agent_stacks, cgroups, procfs
 from hangdoctor.collectors.deadline import Unavailable, gather, wait_until
 from hangdoctor.collectors.exits import ExitWatch
 from hangdoctor.collectors.journals import Observed, read_journal, save_observed
@@ -21,9 +22,17 @@ from hangdoctor.model.snapshot import Gap, Phase, Process
 _GIL_HELD_AFTER_S = 1.0
 _DUMP_TAKES_S = 2.0
 _STALE_HEARTBEAT_NS = 500_000_000
+_YOUNG_WAIT_NS = 900_000_000
 USAGE_WINDOW_S = 0.4
 _USAGE_KEEPS_S = 30.0
 _WAITS_FOR_WORK = layout.OP_MESSAGE | layout.OP_PARKS
+
+_oom_watches: weakref.WeakValueDictionary[tuple[Path, ...], OomWatch] = weakref.WeakValueDictionary()
+
+
+def _oom_watch(pid: int) -> OomWatch:
+    """The processes of a cgroup share one, so that its counter is read once."""
+    return _oom_watches.setdefault(tuple(cgroups.folders(pid, "memory")), OomWatch(pid))
 
 
 class TrackedProcess:
@@ -41,14 +50,15 @@ class TrackedProcess:
         """When each of its present waits began."""
         self.moved_ns = self.identity.started_ns
         self.busy_ns = self.measured_ns = self.excused_ns = 0
-        self._takes_part = self._mirror_settled = False
+        self._takes_part = self._mirror_settled = self._waits_are_stale = False
+        self._waits_read_ns = 0
         self._recorder_gap: str | None = None
         self._usage: tuple[float, procfs.Usage] | None = None
         self._unanswered: tuple[int, float] | None = None
         self._counters: list[int] = []
         self._counters_moved_ns = 0
         self._dumped_for: int | None = None
-        self._oom: OomWatch | None = None
+        self.oom: OomWatch | None = None
         self._trail = StackTrail()
         self._refresh(first=True)
 
@@ -75,12 +85,10 @@ class TrackedProcess:
         ending = self.exit.ending()  # before the journal, which is then final
         changed = self._refresh(first=False)
         if ending:
-            if self._oom and ending.status is None and ending.signal in ("SIGKILL", None):
-                ending.out_of_memory = self._oom.recent_kill()
+            if self.oom and ending.status is None and ending.signal in ("SIGKILL", None):
+                ending.out_of_memory = self.oom.recent_kill()
             self.observed.ending = ending
             save_observed(self.file, self.observed)
-        elif self._oom:
-            self._oom.poll()
         return changed or ending is not None
 
     def _refresh(self, first: bool) -> bool:
@@ -101,20 +109,27 @@ class TrackedProcess:
         events = ("tap_events", "mirror_events", "stream_events", "posted_setup")
         if first or self.advanced_ns != advanced_ns or any(getattr(header, n) != getattr(before, n) for n in events):
             self.moved_ns, self._trail = time.time_ns(), StackTrail()
+            self._waits_are_stale = True
+        if self._waits_are_stale and (first or not self._waits_are_young()):
             self._read_waits()
         return self.identity != previous
 
     def _welcome(self) -> None:
         control.introduce(self.file)
         self.exit.follow_closely()
-        self._oom = OomWatch(self.pid)
+        self.oom = _oom_watch(self.pid)
         # Reading these takes a lock of the process, which a hung driver may hold.
         launch = gather({0: lambda: procfs.read_launch(self.pid)}, 1)[0]
         if not isinstance(launch, Unavailable):
             self.observed.command, self.observed.environment = launch
         save_observed(self.file, self.observed)
 
+    def _waits_are_young(self) -> bool:
+        """Waits carry their own times, and none matters in its first second. A busy job's are read no sooner."""
+        return 0 <= time.time_ns() - min([self._waits_read_ns, *self.waiting_since_ns]) < _YOUNG_WAIT_NS
+
     def _read_waits(self) -> None:
+        self._waits_are_stale, self._waits_read_ns = False, time.time_ns()
         tapped = records.read_open(self.file, self.header, tapped=True)
         blocked = (r for r in tapped if r.flags & (layout.OP_BLOCKING | _WAITS_FOR_WORK) == layout.OP_BLOCKING)
         self.waiting_since_ns = {max(r.entered_ns, r.waited_ns) for r in blocked}

@@ -18,7 +18,7 @@ struct callbacks {
 
 extern struct callbacks callbacks;
 extern struct intern_table python_texts;
-extern unsigned journal_epoch; /* counts journals opened, so that caches notice a fork */
+extern unsigned journal_epoch; /* counts forks and journals opened, so that caches and calls under way notice */
 
 /* module.c: hands the pending error to report_error and returns 0. Ctrl-C, or whatever
    else a signal handler raised, is the job's: it stays, and -1 is returned. */
@@ -26,7 +26,7 @@ int absorb_error(void);
 uint32_t intern_string(PyObject *string);
 
 /* sites.c */
-int site_of(PyFrameObject *innermost, uint32_t *site, uint32_t *digest);
+int site_of(PyFrameObject *innermost, uint32_t *site, uint32_t *digest); /* a running frame, or NULL for the present one */
 void forget_sites(void);
 
 /* arguments.c */
@@ -43,6 +43,17 @@ int store_shapes(const struct arguments *found, struct op *op);
 bool is_traced_tensor(PyObject *tensor);
 int device_of(PyObject *tensor); /* -1 if it does not say */
 void forget_dtypes(void);
+
+/* in_place.c: the two readers return false if torch has to be asked. */
+#define INLINE_DIMS 5
+struct plain_tensor { uint64_t dims, sizes[INLINE_DIMS]; uint16_t scalar_type; };
+PyObject *know_tensors(PyObject *module, PyObject *args);
+bool read_tensor_in_place(PyObject *tensor, struct plain_tensor *found);
+PyObject *know_options(PyObject *module, PyObject *args);
+bool read_options_in_place(const struct signature *signature, PyObject *options, struct op *op);
+
+/* stacks.c */
+PyObject *dump_stacks(PyObject *module, PyObject *args);
 
 /* open_ops.c */
 int open_op(struct op *op);
@@ -111,11 +122,20 @@ PyObject *end_replay(PyObject *module, PyObject *args);
 void forget_graphs(void);
 
 /* counters.c */
-PyObject *report_progress(PyObject *module, PyObject *args);
+#define MAX_COUNT (1LL << 62)
+bool read_plain_count(PyObject *value, int64_t *count); /* false for all but an int below MAX_COUNT */
+PyObject *report_progress(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *report_requests(PyObject *module, PyObject *args);
 PyObject *report_loop_lag(PyObject *module, PyObject *args);
 PyObject *forget_pending(PyObject *module, PyObject *args);
 void counters_sample(void); /* no GIL */
+
+/* marks.c */
+extern PyTypeObject span_type;
+PyObject *make_span(PyObject *module, PyObject *facts);
+PyObject *post_plain_note(PyObject *module, PyObject *facts);
+void credit_thread(void);
+void forget_marks(void);
 
 /* handled.c */
 PyObject *make_handled_filter(PyObject *module, PyObject *note);

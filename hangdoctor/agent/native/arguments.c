@@ -6,6 +6,7 @@
 
 static PyObject *shape_name, *dtype_name, *root_name, *reduce_op_name, *get_device_name;
 static struct { PyObject *dtype; uint32_t text; } dtypes[DTYPE_SLOTS];
+HOT_DATA static uint32_t texts_by_scalar_type[DTYPE_SLOTS];
 
 int arguments_init(void) {
     shape_name = PyUnicode_InternFromString("shape");
@@ -16,7 +17,10 @@ int arguments_init(void) {
     return shape_name && dtype_name && root_name && reduce_op_name && get_device_name ? 0 : -1;
 }
 
-void forget_dtypes(void) { memset(dtypes, 0, sizeof dtypes); }
+void forget_dtypes(void) {
+    memset(dtypes, 0, sizeof dtypes);
+    memset(texts_by_scalar_type, 0, sizeof texts_by_scalar_type);
+}
 
 /* A bad argument is for torch to reject, with its own message. */
 static int ignore_bad_argument(void) {
@@ -59,6 +63,7 @@ int device_of(PyObject *tensor) {
 
 /* Overloads put an options object, a root or a reduce op in the same place. */
 static void read_option(const struct signature *signature, PyObject *value, struct op *op) {
+    if (read_options_in_place(signature, value, op)) return;
     const char *type = Py_TYPE(value)->tp_name;
     if (strstr(type, "Options")) {
         PyObject *root = signature->has_root ? PyObject_GetAttr(value, root_name) : NULL;
@@ -113,7 +118,7 @@ static uint32_t dtype_text(PyObject *dtype) {
         PyObject *name = PyObject_Str(dtype);
         if (!name) return 0;
         dtypes[i].text = intern_string(name);
-        dtypes[i].dtype = Py_NewRef(dtype);
+        if (dtypes[i].text || journal_is_grown()) dtypes[i].dtype = Py_NewRef(dtype);
         Py_DECREF(name);
         return dtypes[i].text;
     }
@@ -134,24 +139,40 @@ static bool add_sizes(struct details *details, PyObject *sizes) {
     return true;
 }
 
-static bool add_tensors(struct details *details, PyObject *value, int depth) {
-    if (is_sequence(value)) {
-        for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); i++) {
-            PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, i));
-            bool added = depth < MAX_NESTING && add_tensors(details, item, depth + 1);
-            Py_DECREF(item);
-            if (!added) return false;
-        }
-        return true;
-    }
-    PyObject *dtype = PyObject_GetAttr(value, dtype_name);
+static uint32_t ask_for_dtype(PyObject *tensor) {
+    PyObject *dtype = PyObject_GetAttr(tensor, dtype_name);
     uint32_t text = dtype ? dtype_text(dtype) : 0;
     Py_XDECREF(dtype);
-    PyObject *shape = text ? PyObject_GetAttr(value, shape_name) : NULL;
+    return text;
+}
+
+static bool add_tensor(struct details *details, PyObject *tensor) {
+    struct plain_tensor plain;
+    if (read_tensor_in_place(tensor, &plain) && plain.scalar_type < DTYPE_SLOTS) {
+        uint32_t *text = &texts_by_scalar_type[plain.scalar_type];
+        if (!*text) *text = ask_for_dtype(tensor);
+        details_add(details, *text);
+        details_add(details, plain.dims);
+        for (uint64_t dim = 0; dim < plain.dims; dim++) details_add(details, plain.sizes[dim]);
+        return *text;
+    }
+    uint32_t text = ask_for_dtype(tensor);
+    PyObject *shape = text ? PyObject_GetAttr(tensor, shape_name) : NULL;
     details_add(details, text);
     bool added = shape && add_sizes(details, shape);
     Py_XDECREF(shape);
     return added;
+}
+
+static bool add_tensors(struct details *details, PyObject *value, int depth) {
+    if (!is_sequence(value)) return add_tensor(details, value);
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); i++) {
+        PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, i));
+        bool added = depth < MAX_NESTING && add_tensors(details, item, depth + 1);
+        Py_DECREF(item);
+        if (!added) return false;
+    }
+    return true;
 }
 
 static bool add_tensor_list(struct details *details, PyObject *tensors) {
@@ -163,7 +184,7 @@ static bool add_tensor_list(struct details *details, PyObject *tensors) {
 int store_shapes(const struct arguments *found, struct op *op) {
     /* A tensor subclass can run Python and so let another thread in, which then goes without. */
     static struct details details;
-    static unsigned busy_in_epoch;
+    HOT_DATA static unsigned busy_in_epoch;
     if (busy_in_epoch == journal_epoch) return 0;
     busy_in_epoch = journal_epoch;
     details_reset(&details);

@@ -17,23 +17,31 @@ static struct counters *begin_report(bool advanced) {
     return counters;
 }
 
-PyObject *report_progress(PyObject *Py_UNUSED(module), PyObject *args) {
-    long long done, pending;
-    if (!PyArg_ParseTuple(args, "LL", &done, &pending)) return NULL;
-    if (!journal) Py_RETURN_NONE;
+bool read_plain_count(PyObject *value, int64_t *count) {
+    int overflowed;
+    if (!PyLong_CheckExact(value)) return false;
+    *count = PyLong_AsLongLongAndOverflow(value, &overflowed);
+    return !overflowed && -MAX_COUNT < *count && *count < MAX_COUNT;
+}
+
+PyObject *report_progress(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    int64_t done, pending = -1;
+    if (!journal_is_open() || count != 2 || !read_plain_count(args[0], &done)) Py_RETURN_FALSE;
+    if (args[1] != Py_None && !read_plain_count(args[1], &pending)) Py_RETURN_FALSE;
     struct counters *counters = begin_report(done > 0);
     counters->steps += done > 0;
     counters->done = (int64_t)((uint64_t)counters->done + (uint64_t)done);
     if (pending >= 0) counters->pending = pending;
+    if (done) credit_thread();
     if (done > 0) mark(MARKER_STEP, 0, -1);
-    Py_RETURN_NONE;
+    Py_RETURN_TRUE;
 }
 
 PyObject *report_requests(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long arrived, finished, latency_ns, outputs, first_output_ns, oldest_ns;
     if (!PyArg_ParseTuple(args, "KKKKKK", &arrived, &finished, &latency_ns, &outputs, &first_output_ns, &oldest_ns))
         return NULL;
-    if (!journal) Py_RETURN_NONE;
+    if (!journal_is_open()) Py_RETURN_NONE;
     struct request_totals *totals = &begin_report(!arrived)->requests;
     totals->arrived += arrived;
     totals->finished += finished;
@@ -42,18 +50,19 @@ PyObject *report_requests(PyObject *Py_UNUSED(module), PyObject *args) {
     totals->deliveries += outputs > 0;
     if (first_output_ns) totals->streamed++, totals->streamed_ns += latency_ns, totals->first_output_ns += first_output_ns;
     totals->oldest_ns = oldest_ns;
+    if (!arrived) credit_thread();
     Py_RETURN_NONE;
 }
 
 PyObject *report_loop_lag(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long lag_ns;
     if (!PyArg_ParseTuple(args, "K", &lag_ns)) return NULL;
-    if (journal) journal->header.counters.requests.loop_lag_ns += lag_ns;
+    if (journal_is_open()) journal->header.counters.requests.loop_lag_ns += lag_ns;
     Py_RETURN_NONE;
 }
 
 PyObject *forget_pending(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    if (!journal) Py_RETURN_NONE;
+    if (!journal_is_open()) Py_RETURN_NONE;
     struct counters *counters = &journal->header.counters;
     counters->pending = -1;
     counters->requests = (struct request_totals){0};

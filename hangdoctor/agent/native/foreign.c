@@ -14,6 +14,7 @@ PyObject *enter_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     if (tensor != Py_None && is_traced_tensor(tensor)) Py_RETURN_NONE;
     struct arguments found = {.inputs = tensor};
     uint32_t digest = 0;
+    unsigned epoch = journal_epoch;
     op.name = intern_string(name);
     op.flags |= OP_BLOCKING;
     if ((tensor != Py_None && store_shapes(&found, &op)) || site_of((PyFrameObject *)frame, &op.site, &digest) ||
@@ -22,7 +23,7 @@ PyObject *enter_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     struct group *group = &journal->groups[group_slot];
     int device = group->flags & GROUP_ON_DEVICE ? device_of(tensor) : -1;
     int captured = PyErr_Occurred() ? -1 : capture_op(group_slot, &op);
-    if (captured) return captured < 0 ? NULL : Py_NewRef(Py_None);
+    if (captured || epoch != journal_epoch) return captured < 0 ? NULL : Py_NewRef(Py_None);
     op.group = group->serial;
     op.seq = op.flags & OP_P2P ? link_advance(op.group, op.name, op.peer, op.tag, 1) : group->issued + 1;
     int slot = open_op(&op);

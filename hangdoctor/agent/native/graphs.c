@@ -141,9 +141,10 @@ static int describe_replay(PyObject *graph, struct op *op) {
 PyObject *begin_replay(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count, PyObject *Py_UNUSED(keywords)) {
     struct op op = {.flags = OP_REPLAY | OP_BLOCKING, .peer = -1, .reduce_op = -1};
     uint32_t digest;
+    unsigned epoch = journal_epoch;
     if (!count || !journal_is_grown()) Py_RETURN_NONE;
-    if (site_of(PyEval_GetFrame(), &op.site, &digest) || describe_caller(&op) || describe_replay(args[0], &op)) return NULL;
-    int slot = open_op(&op);
+    if (site_of(NULL, &op.site, &digest) || describe_caller(&op) || describe_replay(args[0], &op)) return NULL;
+    int slot = epoch == journal_epoch ? open_op(&op) : -1;
     if (slot < 0 || !mark_op(slot, MARKER_BEFORE, -1)) Py_RETURN_NONE;
     return Py_BuildValue("iK", slot, (unsigned long long)op.id);
 }

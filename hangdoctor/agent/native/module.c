@@ -5,7 +5,7 @@
 
 struct callbacks callbacks;
 struct intern_table python_texts;
-unsigned journal_epoch;
+HOT_DATA unsigned journal_epoch;
 
 int absorb_error(void) {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
@@ -36,11 +36,14 @@ static PyObject *none_or_errno(int error) {
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
-static void abandon_journal(void) { journal = NULL; }
+static void abandon_journal(void) {
+    journal_abandon();
+    journal_epoch++;
+}
 
 static void record_exit(int status, void *unused) {
     (void)unused;
-    if (!journal) return;
+    if (!journal_is_open()) return;
     if (journal_is_grown()) mirror_sync();
     journal->header.exit_status = status & 0xff;
     PUBLISH(journal->header.exit_ns, now_ns());
@@ -61,10 +64,11 @@ FUNCTION(configure) {
 FUNCTION(open) {
     int fd;
     if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
-    if (journal || !callbacks.report_error) return none_or_errno(EINVAL);
+    if (journal_is_open() || !callbacks.report_error) return none_or_errno(EINVAL);
     if (journal_epoch++) { /* a forked child: what the caches hold is the parent's */
         memset(&python_texts, 0, sizeof python_texts);
         forget_sites();
+        forget_marks();
         forget_dtypes();
         forget_open_ops();
         forget_groups();
@@ -84,19 +88,19 @@ FUNCTION(open) {
 FUNCTION(grow) {
     int fd;
     if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
-    return none_or_errno(journal ? journal_grow(fd) : EINVAL);
+    return none_or_errno(journal_is_open() ? journal_grow(fd) : EINVAL);
 }
 
 FUNCTION(start_pulse) {
     int alarm_signal, stacks_fd;
     if (!PyArg_ParseTuple(args, "ii", &alarm_signal, &stacks_fd)) return NULL;
-    return none_or_errno(journal ? pulse_start(alarm_signal, stacks_fd) : EINVAL);
+    return none_or_errno(journal_is_open() ? pulse_start(alarm_signal, stacks_fd) : EINVAL);
 }
 
 FUNCTION(wait_for_question) {
     unsigned question;
     if (!PyArg_ParseTuple(args, "I", &question)) return NULL;
-    if (!journal) return none_or_errno(EINVAL);
+    if (!journal_is_open()) return none_or_errno(EINVAL);
     PUBLISH(journal->header.answered, question);
     Py_BEGIN_ALLOW_THREADS
     question = pulse_wait_for_question(question);
@@ -121,7 +125,7 @@ FUNCTION(intern) {
 FUNCTION(site) {
     (void)args;
     uint32_t site = 0, digest;
-    if (journal_is_grown() && site_of(PyEval_GetFrame(), &site, &digest)) return NULL;
+    if (journal_is_grown() && site_of(NULL, &site, &digest)) return NULL;
     return PyLong_FromUnsignedLong(site);
 }
 
@@ -163,7 +167,15 @@ FUNCTION(record_exit) {
 
 FUNCTION(mirror_is_live) {
     (void)args;
-    return PyBool_FromLong(journal && journal->header.mirror_state == MIRROR_LIVE);
+    return PyBool_FromLong(journal_is_open() && journal->header.mirror_state == MIRROR_LIVE);
+}
+
+FUNCTION(peek) {
+    unsigned long long address;
+    unsigned char size;
+    char bytes[UCHAR_MAX];
+    if (!PyArg_ParseTuple(args, "Kb", &address, &size)) return NULL;
+    return PyBytes_FromStringAndSize(bytes, peek(address, bytes, size) ? size : 0);
 }
 
 #define ENTRY(name) {#name, core_##name, METH_VARARGS, NULL}
@@ -171,8 +183,10 @@ FUNCTION(mirror_is_live) {
 static PyMethodDef functions[] = {
     ENTRY(configure), ENTRY(open), ENTRY(grow), ENTRY(start_pulse), ENTRY(wait_for_question), ENTRY(post),
     ENTRY(intern), ENTRY(site), ENTRY(add_group), ENTRY(close_group), ENTRY(set_backend_counter),
-    ENTRY(group_serial), ENTRY(record_exit), ENTRY(mirror_is_live),
-    {"progress", report_progress, METH_VARARGS, NULL}, {"requests", report_requests, METH_VARARGS, NULL},
+    ENTRY(group_serial), ENTRY(record_exit), ENTRY(mirror_is_live), ENTRY(peek),
+    {"span", make_span, METH_O, NULL}, {"note", post_plain_note, METH_O, NULL},
+    {"progress", (PyCFunction)(void (*)(void))report_progress, METH_FASTCALL, NULL},
+    {"requests", report_requests, METH_VARARGS, NULL},
     {"loop_lag", report_loop_lag, METH_VARARGS, NULL}, {"forget_pending", forget_pending, METH_NOARGS, NULL},
     {"enter", enter_foreign, METH_VARARGS, NULL}, {"leave", leave_foreign, METH_VARARGS, NULL},
     {"wait", wait_foreign, METH_VARARGS, NULL},
@@ -181,12 +195,14 @@ static PyMethodDef functions[] = {
     {"set_capture", set_capture, METH_O, NULL}, {"count_captured", count_captured, METH_VARARGS, NULL},
     {"begin_replay", (PyCFunction)(void (*)(void))begin_replay, METH_FASTCALL | METH_KEYWORDS, NULL},
     {"end_replay", end_replay, METH_VARARGS, NULL},
+    {"know_tensors", know_tensors, METH_VARARGS, NULL}, {"know_options", know_options, METH_VARARGS, NULL},
+    {"dump_stacks", dump_stacks, METH_VARARGS, NULL},
     {"handled_filter", make_handled_filter, METH_O, NULL},
     {"tap", make_tap, METH_VARARGS, NULL}, {"hook", make_hook, METH_VARARGS, NULL}, {0}};
 
 PyMODINIT_FUNC PyInit__core(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hangdoctor.agent._core", .m_size = -1,
                                      .m_methods = functions};
-    if (PyType_Ready(&wrapper_type) || tap_init() || arguments_init()) return NULL;
+    if (PyType_Ready(&wrapper_type) || PyType_Ready(&span_type) || tap_init() || arguments_init()) return NULL;
     return PyModule_Create(&definition);
 }

@@ -6,7 +6,7 @@
 /* Weak, because a Work keeps its tensors alive. */
 static struct { PyObject *work, *weak; } works[OPEN_SLOTS];
 static struct { uint64_t thread, entered_ns, returned_ns; } calls[RECENT_CALLS];
-static uint64_t last_id;
+HOT_DATA static uint64_t last_id;
 
 void forget_open_ops(void) { memset(works, 0, sizeof works); }
 

@@ -5,7 +5,7 @@
 
 #define KNOWN_GROUPS 1024
 
-static PyObject *counter_name, *is_cpu_name;
+HOT_DATA static PyObject *counter_name, *is_cpu_name;
 static struct known_group { PyObject *group, *weak; int slots[2]; uint32_t serials[2]; } known_groups[KNOWN_GROUPS];
 static struct { int callers; uint32_t batch; } group_states[GROUP_SLOTS];
 
@@ -95,7 +95,7 @@ static int name_thread(struct op *op) {
 
 /* Set inside `except` and `finally` blocks. A long-running handler is described once. */
 static int note_exception_in_flight(struct op *op) {
-    static struct { void *error, *traceback; unsigned epoch; uint32_t serial; } last;
+    HOT_DATA static struct { void *error, *traceback; unsigned epoch; uint32_t serial; } last;
     PyObject *type, *error, *traceback;
     PyErr_GetExcInfo(&type, &error, &traceback);
     if (!error || error == Py_None) {
@@ -136,7 +136,7 @@ static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t
     }
     call->op.name = self->name_id;
     call->op.flags = self->flags | OP_BLOCKING;
-    if (store_shapes(&found, &call->op) || site_of(PyEval_GetFrame(), &call->op.site, &call->digest) ||
+    if (store_shapes(&found, &call->op) || site_of(NULL, &call->op.site, &call->digest) ||
         describe_caller(&call->op))
         return -1;
     call->on_device = journal->groups[call->group_slot].flags & GROUP_ON_DEVICE;
@@ -207,11 +207,12 @@ static PyObject *call_operation(PyObject *callable, PyObject *const *args, size_
     Py_ssize_t count = PyVectorcall_NARGS(flagged);
     struct call call = {0};
     unsigned epoch = journal_epoch;
-    int recorded = journal && count ? describe_call(self, args, count, keywords, &call) : 0;
+    int recorded = journal_is_open() && count ? describe_call(self, args, count, keywords, &call) : 0;
     if (recorded < 0) return NULL;
+    recorded &= epoch == journal_epoch;
     if (recorded) enter_call(args[0], &call);
     PyObject *work = PyObject_Vectorcall(self->original, args, flagged, keywords);
-    if (recorded && journal && epoch == journal_epoch) leave_call(args[0], &call, work);
+    if (recorded && epoch == journal_epoch) leave_call(args[0], &call, work);
     return work;
 }
 
@@ -219,14 +220,16 @@ static PyObject *call_operation(PyObject *callable, PyObject *const *args, size_
 static PyObject *call_batch_edge(struct wrapper *self, PyObject *const *args, size_t flagged, PyObject *keywords,
                                  bool starts) {
     static uint32_t last_batch;
-    int slot = journal && PyVectorcall_NARGS(flagged) ? group_slot(args[0], NULL) : -1;
+    int slot = journal_is_open() && PyVectorcall_NARGS(flagged) ? group_slot(args[0], NULL) : -1;
     if (PyErr_Occurred() && absorb_error()) return NULL;
     if (slot < 0) return PyObject_Vectorcall(self->original, args, flagged, keywords);
     struct group *group = &journal->groups[slot];
+    unsigned epoch = journal_epoch;
     uint64_t counter = backend_counter(args[0], group);
     uint32_t ended = group_states[slot].batch;
     if (ended) block_batch(ended, true); /* NCCL connects to new peers here */
     PyObject *work = PyObject_Vectorcall(self->original, args, flagged, keywords);
+    if (epoch != journal_epoch) return work;
     if (ended) block_batch(ended, false);
     if (!capture_is_open() || !(group->flags & GROUP_ON_DEVICE)) group->shift += backend_counter(args[0], group) - counter;
     group_states[slot].batch = starts && work ? ++last_batch : 0;
@@ -246,7 +249,7 @@ static PyObject *call_batch_end(PyObject *self, PyObject *const *args, size_t fl
     for (int slot = next_slot_of_work(work, -1); slot >= 0; slot = next_slot_of_work(work, slot))
 
 static bool is_on_device(const struct op *op) {
-    static uint32_t last;
+    HOT_DATA static uint32_t last;
     for (uint32_t step = 0; step < GROUP_SLOTS; step++, last = (last + 1) % GROUP_SLOTS)
         if (journal->groups[last].serial == op->group) return journal->groups[last].flags & GROUP_ON_DEVICE;
     return true;

@@ -12,7 +12,7 @@
 #define FIRST_DIGEST_STRIDE 16
 #define MAX_PROBES 64
 
-struct journal *journal;
+HOT_DATA struct journal *journal;
 
 /* The wall clock, because torch's recorder uses it and the two histories are joined by time. */
 uint64_t now_ns(void) {
@@ -27,30 +27,38 @@ uint64_t hash_bytes(const void *bytes, size_t size) {
     return hash;
 }
 
-/* Pages are reserved before they are touched: on a full tmpfs a touch would be SIGBUS. */
-static int reserve(int fd, size_t size) {
+/* Pages are reserved before they are mapped: on a full tmpfs a touch would be SIGBUS. */
+static int back_with_file(int fd, size_t size) {
     int error;
     while ((error = posix_fallocate(fd, 0, (off_t)size)) == EINTR) {}
-    return error;
+    if (error) return error;
+    return mmap(journal, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED ? errno : 0;
+}
+
+static void *map_private(int flags) {
+    return mmap(journal, sizeof *journal, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+}
+
+void journal_abandon(void) {
+    if (journal && map_private(MAP_FIXED) == MAP_FAILED) journal = NULL;
 }
 
 int journal_open(int fd) {
-    int error = reserve(fd, offsetof(struct journal, setup));
+    void *room = journal ? journal : map_private(0);
+    if (room == MAP_FAILED) return errno;
+    journal = room;
+    int error = back_with_file(fd, offsetof(struct journal, setup));
     if (error) return error;
-    struct journal *mapped = mmap(NULL, sizeof *mapped, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (mapped == MAP_FAILED) return errno;
-    madvise(mapped, sizeof *mapped, MADV_DONTFORK);
-    mapped->header.version = JOURNAL_VERSION;
-    mapped->header.pid = (uint32_t)getpid();
-    mapped->header.text_used = sizeof(uint32_t); /* id 0 means "unknown" */
-    mapped->header.counters.pending = -1;
-    memcpy(mapped->header.magic, JOURNAL_MAGIC, sizeof mapped->header.magic);
-    journal = mapped;
+    journal->header.version = JOURNAL_VERSION;
+    journal->header.pid = (uint32_t)getpid();
+    journal->header.text_used = sizeof(uint32_t); /* id 0 means "unknown" */
+    journal->header.counters.pending = -1;
+    memcpy(journal->header.magic, JOURNAL_MAGIC, sizeof journal->header.magic);
     return 0;
 }
 
 int journal_grow(int fd) {
-    int error = reserve(fd, sizeof *journal);
+    int error = back_with_file(fd, sizeof *journal);
     if (!error) PUBLISH(journal->header.grown, 1);
     return error;
 }
@@ -61,7 +69,7 @@ int journal_grow(int fd) {
 bool journal_post(unsigned board, const char *bytes, size_t size) {
     static const struct { size_t at, slot_size, slots; } boards[BOARD_COUNT] = {
         BOARD(identity), BOARD(exceptions), BOARD(setup), BOARD(phases), BOARD(notes), BOARD(handled)};
-    if (!journal || board >= BOARD_COUNT || (board >= BOARD_SETUP && !journal_is_grown())) return false;
+    if (!journal_is_open() || board >= BOARD_COUNT || (board >= BOARD_SETUP && !journal_is_grown())) return false;
     if (size > boards[board].slot_size - sizeof(struct post)) return false;
     uint64_t serial = journal->header.posted[board] + 1;
     char *slot = (char *)journal + boards[board].at + serial % boards[board].slots * boards[board].slot_size;
@@ -86,7 +94,7 @@ struct interned *intern_find(struct intern_table *table, uint64_t hash) {
 }
 
 uint32_t intern_text(struct intern_table *table, const void *bytes, size_t size) {
-    struct interned *slot = intern_find(table, hash_bytes(bytes, size));
+    struct interned *slot = journal_is_grown() ? intern_find(table, hash_bytes(bytes, size)) : NULL;
     if (!slot) return 0;
     if (slot->id) return slot->id;
     uint32_t length = (uint32_t)size;

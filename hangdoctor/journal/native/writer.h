@@ -7,12 +7,19 @@
 #define PUBLISH(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
 #define OBSERVE(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
 
+/* Between two collectives a model pushes us out of the caches, and then each page touched costs more than
+   the work done in it. So the small variables of the hot path are kept together. */
+#define HOT_DATA __attribute__((section(".data.hot")))
+
 #define INTERN_SLOTS 8192
 #define MAX_SITE_FRAMES 64
 #define HASH_SEED 0xcbf29ce484222325u
 
-extern struct journal *journal; /* NULL until opened, and again in a forked child */
+/* NULL until first opened. From then on all of it can be touched: where no file backs it, private memory does.
+   So a call that a fork has interrupted can go on in the child. */
+extern struct journal *journal;
 
+static inline bool journal_is_open(void) { return journal && journal->header.version; }
 static inline bool journal_is_grown(void) { return journal && journal->header.grown; }
 
 static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
@@ -33,6 +40,7 @@ uint64_t hash_bytes(const void *bytes, size_t size);
 
 int journal_open(int fd); /* these two return 0 or an errno */
 int journal_grow(int fd);
+void journal_abandon(void); /* in a forked child */
 bool journal_post(unsigned board, const char *bytes, size_t size);
 
 struct interned *intern_find(struct intern_table *table, uint64_t hash); /* NULL when crowded */

@@ -1,0 +1,1 @@
+"""What hangdoctor costs a healthy job. docs/cost.md gives the method."""

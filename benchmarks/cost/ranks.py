@@ -1,0 +1,176 @@
+"""What runs in a rank. The benchmark sends a method's name and arguments, and gets its result."""
+
+import gc
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+import hangdoctor
+from benchmarks.cost import probes
+from benchmarks.cost.workloads import BATCH, DEPTH, WORKLOADS, deep
+
+_DEADLINE_S = 1800
+
+
+class Rank:
+    def __init__(self, rank: int, size: int, folder: str, watched: bool, timed: bool = False, **options: Any) -> None:
+        self.stopwatch = probes.Stopwatch() if timed else None
+        self.watched, self.untapped = watched, probes.methods()
+        began_ns = time.thread_time_ns()
+        if watched:
+            hangdoctor.enable(out=folder, stall_after=options.pop("stall_after", None))
+        self.enable_ns = time.thread_time_ns() - began_ns
+        self.tapped = probes.methods()
+        if self.stopwatch:
+            self.stopwatch.surround()
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        self.prepare(**options)
+        gc.freeze()  # a full collection of torch's objects takes 0.1 s, and lands anywhere
+
+    def prepare(self) -> None:
+        pass
+
+    def journal(self) -> Path:
+        return next(Path(os.environ["HANGDOCTOR_JOURNALS"]).glob(f"{os.getpid()}-*.journal"))
+
+    def coordinator_pid(self) -> int:
+        """Waits until the agent is at its full work, which includes copying the Flight Recorder."""
+        from hangdoctor.agent import _core
+        from hangdoctor.journal.layout import CONTROL_COORDINATOR_PID
+
+        deadline = time.monotonic() + 60
+        while not _core.mirror_is_live():
+            if time.monotonic() > deadline:
+                raise SystemExit("hangdoctor cannot read this torch's Flight Recorder; use the pinned release")
+            time.sleep(0.05)
+        self.agent_clocks = probes.agent_clocks()
+        with self.journal().open("rb") as file:
+            return int.from_bytes(os.pread(file.fileno(), 4, CONTROL_COORDINATOR_PID), "little")
+
+    def agent_threads_ns(self) -> int:
+        return sum(map(time.clock_gettime_ns, self.agent_clocks.values()))
+
+
+class Calls(Rank):
+    """One small all_reduce, over and over."""
+
+    def prepare(self) -> None:
+        self.tensor, self.groups = torch.zeros(16), {"gloo": dist.group.WORLD}
+        if dist.get_debug_level() != dist.DebugLevel.DETAIL:  # which refuses this backend
+            self.groups["fake"] = dist.new_group(backend="fake")
+
+    def pin(self) -> None:
+        """What a hand-over to gloo's thread costs depends on the core that it wakes on."""
+        for tid in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(tid), {max(os.sched_getaffinity(0))})
+
+    def _repeat(self, backend: str, count: int) -> int:
+        tensor, group, began_ns = self.tensor, self.groups[backend], time.process_time_ns()
+        for _ in range(count):
+            dist.all_reduce(tensor, group=group)
+        return time.process_time_ns() - began_ns
+
+    def cpu_ns_a_call(self, backend: str, count: int, with_taps: bool = True) -> float:
+        """Of all threads but the agent's."""
+        probes.install(self.tapped if with_taps else self.untapped)
+        deep(DEPTH, self._repeat, backend, 20)
+        agent_ns = self.agent_threads_ns if self.watched else int
+        before_ns = agent_ns()
+        return float(deep(DEPTH, self._repeat, backend, count) - (agent_ns() - before_ns)) / count
+
+    def operate(self, count: int) -> int:
+        """Mostly on the fake backend, for speed. Returns the bytes that the rank then holds."""
+        fast, tensors = self.groups.get("fake", dist.group.WORLD), [[torch.zeros(size)] for size in range(1, 991)]
+        for step in range(count // 1000):
+            with hangdoctor.phase("step"):
+                for tensor in tensors:
+                    fast.allreduce(tensor).wait()
+                self._repeat("gloo", 10)
+            hangdoctor.note(step=step)
+            hangdoctor.progress()
+        fields = dict(line.split(":") for line in Path("/proc/self/smaps_rollup").read_text().splitlines()[1:])
+        held = int(fields["Anonymous"].split()[0]) * 1024
+        if self.watched:
+            held += sum(file.stat().st_blocks * 512 for file in self.journal().parent.iterdir())
+            held += os.path.getsize(sys.modules["hangdoctor.agent._core"].__file__ or "")
+        return held
+
+
+class Steps(Rank):
+    """A model's loop, with every mark that the docs advise."""
+
+    def prepare(self, workload: str, lottery: bool = False) -> None:
+        self.step, self.collectives = WORKLOADS[workload]()
+        self.lottery = probes.Lottery(self.untapped, self.tapped) if lottery else None
+
+    def _run(self, count: int) -> list[int]:
+        clock, in_marks_ns = time.thread_time_ns, []
+        for _ in range(count):
+            began_ns = clock()
+            with hangdoctor.phase("step"):
+                hangdoctor.note(batch=BATCH)
+                in_marks_ns.append(clock() - began_ns)
+                self.step()
+                began_ns = clock()
+            hangdoctor.progress(BATCH, pending=BATCH)
+            in_marks_ns.append(clock() - began_ns)
+        return in_marks_ns
+
+    def run(self, count: int) -> dict[str, int]:
+        in_marks_ns = deep(DEPTH - 10, self._run, count)  # the model adds the rest
+        longest_ns = max(in_marks_ns + (self.stopwatch.take() if self.stopwatch else []))
+        return {"collectives": self.collectives, "in_marks_ns": sum(in_marks_ns), "longest_ns": longest_ns}
+
+    def taps_ns_a_step(self, count: int) -> float:
+        assert self.lottery
+        self.lottery.is_drawing = True
+        self.run(count)
+        self.lottery.is_drawing = False
+        return self.lottery.take_added_ns() / count
+
+    def time_to_enable_ns(self) -> int:
+        return self.enable_ns
+
+
+class Silence(Rank):
+    """Computes without a word for so long that the coordinator asks for its stacks."""
+
+    def prepare(self, threads: int, frames: int) -> None:
+        for _ in range(threads):
+            threading.Thread(target=deep, args=(frames, threading.Event().wait), daemon=True).start()
+        dist.barrier()
+
+    def held_up_ns(self, seconds: float) -> list[int]:
+        """Each stretch of CPU time that the agent's Python thread used while this one got nowhere."""
+        clock, stretches = self.agent_clocks["hangdoctor-py"], []
+        last_ns, until = time.clock_gettime_ns(clock), time.monotonic() + seconds
+        while time.monotonic() < until:
+            if (used_ns := time.clock_gettime_ns(clock)) != last_ns:
+                stretches.append(used_ns - last_ns)
+                last_ns = used_ns
+        return stretches
+
+
+def main() -> None:
+    signal.alarm(_DEADLINE_S)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    kind, *plan, options = json.loads(sys.argv[1])
+    rank = {each.__name__: each for each in Rank.__subclasses__()}[kind](*plan, **options)
+    print("null", file=answers, flush=True)
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(rank, method)(*arguments)), file=answers, flush=True)
+    dist.destroy_process_group()
+
+
+main()

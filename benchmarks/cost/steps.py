@@ -1,0 +1,98 @@
+"""The CPU time that watching adds to a model's steps on two gloo ranks."""
+
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+from benchmarks.cost.figures import Effort, Figure, Row, mean, median
+from benchmarks.cost.jobs import SETUPS, Job, in_turns, running
+
+WINDOW_S = 5.0  # as often as the coordinator takes its routine looks
+_TURN_S = 0.1
+
+
+class Window(NamedTuple):
+    steps: int
+    collectives: int
+    wall_ns: int
+    all_ns: int
+    in_marks_ns: int
+    threads_ns: int
+    coordinator_ns: int
+    in_taps_ns: float = 0
+
+    def percent(self, ns: float) -> float:
+        """Of what the job would have used unwatched."""
+        return 100 * ns / (self.all_ns - self.ours_ns)
+
+    @property
+    def ours_ns(self) -> float:
+        return self.in_taps_ns + self.in_marks_ns + self.threads_ns + self.coordinator_ns
+
+
+def steps_in(job: Job, seconds: float) -> int:
+    """Also warms the job up."""
+    job.call("run", 5)
+    began = time.monotonic()
+    job.call("run", 20)
+    return max(1, round(20 * seconds / (time.monotonic() - began)))
+
+
+def window(job: Job, steps: int) -> Window:
+    def clocks() -> tuple[int, ...]:
+        return sum(job.call("agent_threads_ns")), time.monotonic_ns(), job.cpu_ns(), job.coordinator_cpu_ns()
+
+    before, ran = clocks(), job.call("run", steps)
+    threads_ns, wall_ns, all_ns, coordinator_ns = (now - then for now, then in zip(clocks(), before, strict=True))
+    in_marks_ns = sum(rank["in_marks_ns"] for rank in ran)
+    return Window(steps, ran[0]["collectives"], wall_ns, all_ns, in_marks_ns, threads_ns, coordinator_ns)
+
+
+def _from_parts(workload: str, effort: Effort) -> list[Window]:
+    with running("Steps", 2, ["watched"], workload=workload, lottery=True) as jobs:
+        job = jobs["watched"]
+        steps = steps_in(job, WINDOW_S)
+        windows = [window(job, steps) for _ in range(effort.times(5))]
+        # Apart, because the agent's thread has more to copy for a call that passed no tap.
+        return [w._replace(in_taps_ns=steps * sum(job.call("taps_ns_a_step", steps // 3 + 1))) for w in windows]
+
+
+def _directly(workload: str, effort: Effort) -> dict[str, Figure]:
+    """All of each job's CPU time over that of the job with no recorder, the jobs taking short turns."""
+    ratios = defaultdict(list)
+    for _ in range(effort.times(3)):
+        with running("Steps", 2, workload=workload) as jobs:
+            steps = min(steps_in(job, _TURN_S) for job in jobs.values())
+            used_ns = dict.fromkeys(jobs, 0)
+            for name in in_turns(list(jobs), 16):
+                before_ns = jobs[name].cpu_ns()
+                jobs[name].call("run", steps)
+                used_ns[name] += jobs[name].cpu_ns() - before_ns
+        for name in SETUPS:
+            ratios[name].append(used_ns[name] / used_ns["bare"])
+    return {name: median(ratios[name]) for name in SETUPS}
+
+
+def _measure(workload: str, title: str, effort: Effort) -> list[Row]:
+    windows = _from_parts(workload, effort)
+    parts = {
+        f"{title}: time of a step of {windows[0].collectives} collectives": median(
+            (w.wall_ns / w.steps / 1e6 for w in windows), " ms"
+        ),
+        f"{title}: CPU time of a step, both ranks": median((w.all_ns / w.steps / 1e6 for w in windows), " ms"),
+        f"{title}: added by the taps": mean((w.percent(w.in_taps_ns) for w in windows), "%"),
+        f"{title}: added by the marks": mean((w.percent(w.in_marks_ns) for w in windows), "%"),
+        f"{title}: added by the agent's threads": mean((w.percent(w.threads_ns) for w in windows), "%"),
+        f"{title}: added by the coordinator": mean((w.percent(w.coordinator_ns) for w in windows), "%"),
+    }
+    added = mean((w.percent(w.ours_ns) for w in windows), "%")
+    beside = {f"{title}, CPU time / that with no recorder": _directly(workload, effort)}
+    return [Row(f"{title}, CPU time added", added, limit=1, aim=0.3, parts=parts, beside=beside)]
+
+
+def measure_decode(effort: Effort) -> list[Row]:
+    return _measure("decode", "Decode loop", effort)
+
+
+def measure_ddp(effort: Effort) -> list[Row]:
+    return _measure("ddp", "DDP", effort)

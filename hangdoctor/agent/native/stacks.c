@@ -1,0 +1,86 @@
+/* Every thread's stack, in faulthandler's text. faulthandler holds the GIL through several system calls
+   for each frame; this holds it only while it notes where the frames are. */
+#include "frames.h"
+
+#define MAX_THREADS 512
+#define MAX_FRAMES 100
+#define MAX_NAME 500
+
+/* With no file, it begins the stack of `thread`. */
+struct place { PyObject *file, *function; unsigned long thread; int line; };
+struct output { int fd, error; size_t size; char bytes[32 * 1024]; };
+
+static size_t note_places(struct place *places) {
+    size_t count = 0;
+    PyThreadState *own = PyThreadState_Get(), *thread = PyInterpreterState_ThreadHead(own->interp);
+    for (int threads = 0; thread && threads < MAX_THREADS; thread = PyThreadState_Next(thread), threads++) {
+        if (thread == own) continue;
+        places[count++] = (struct place){.thread = thread->thread_id};
+        running_frame *frame = innermost_frame(thread);
+        for (int depth = 0; frame && depth < MAX_FRAMES; frame = caller_of(frame), depth++) {
+            PyCodeObject *code = code_of(frame);
+            places[count++] = (struct place){Py_NewRef(code->co_filename), Py_NewRef(code->co_name), 0,
+                                             PyCode_Addr2Line(code, instruction_of(frame))};
+        }
+    }
+    return count;
+}
+
+static void flush(struct output *output) {
+    for (size_t sent = 0; sent < output->size && !output->error;) {
+        ssize_t size = write(output->fd, output->bytes + sent, output->size - sent);
+        if (size >= 0) sent += (size_t)size;
+        else if (errno != EINTR) output->error = errno;
+    }
+    output->size = 0;
+}
+
+#define ADD(output, ...) ((output)->size += (size_t)sprintf((output)->bytes + (output)->size, __VA_ARGS__))
+
+static void add_name(struct output *output, PyObject *name) {
+    for (Py_ssize_t i = 0; i < Py_MIN(PyUnicode_GET_LENGTH(name), MAX_NAME); i++) {
+        Py_UCS4 point = PyUnicode_READ_CHAR(name, i);
+        if (point >= ' ' && point < 127) output->bytes[output->size++] = (char)point;
+        else ADD(output, point <= 0xff ? "\\x%02x" : point <= 0xffff ? "\\u%04x" : "\\U%08x", point);
+    }
+}
+
+/* No GIL: the strings are held, and cannot change. */
+static int write_places(int fd, const struct place *places, size_t count) {
+    static struct output output;
+    output.fd = fd, output.error = 0, output.size = 0;
+    for (const struct place *place = places; place < places + count; place++) {
+        if (output.size + 2 * MAX_NAME * strlen("\\U00000000") + 64 > sizeof output.bytes) flush(&output);
+        if (!place->file) {
+            ADD(&output, "Thread 0x%016lx (most recent call first):\n", place->thread);
+            continue;
+        }
+        ADD(&output, "  File \"");
+        add_name(&output, place->file);
+        ADD(&output, "\", line %d in ", Py_MAX(place->line, 0));
+        add_name(&output, place->function);
+        ADD(&output, "\n");
+    }
+    flush(&output);
+    return output.error;
+}
+
+PyObject *dump_stacks(PyObject *Py_UNUSED(module), PyObject *args) {
+    static struct place places[MAX_THREADS * (MAX_FRAMES + 1)]; /* untouched pages cost nothing */
+    int fd, error;
+    if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
+    /* Where frames have to be made, a collection could run Python and let the other threads move. */
+    int was_collecting = PyGC_Disable();
+    size_t count = note_places(places);
+    if (was_collecting) PyGC_Enable();
+    PyErr_Clear();
+    Py_BEGIN_ALLOW_THREADS
+    error = write_places(fd, places, count);
+    Py_END_ALLOW_THREADS
+    for (size_t i = 0; i < count; i++) {
+        Py_XDECREF(places[i].file);
+        Py_XDECREF(places[i].function);
+    }
+    errno = error;
+    return error ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
