@@ -30,6 +30,7 @@ from support.dumps import dump, entry, reductions, unfinished, write
 from support.in_job import steps
 from support.jobs import HANGDOCTOR, sole_finding
 from support.plans import plans, seeded
+from support.releases import needs_gloo_recorder
 from support.simulator import HALTS, SLIPS, Plan
 
 from hangdoctor.analysis.diagnose import diagnose
@@ -77,6 +78,7 @@ def test_real_nccl_jobs(job, kind, culprits, operation):
 
 
 @pytest.mark.parametrize("fault", ["absent", "mismatch"])
+@needs_gloo_recorder
 def test_dumps_that_torch_wrote(start, tmp_path, fault):
     def job(rank, fault):
         steps(3)

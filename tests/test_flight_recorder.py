@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.jobs import without_ptrace, words
+from support.releases import needs_readable_recorder
 from torch.distributed import _functional_collectives as functional
 
 import hangdoctor
@@ -30,6 +31,7 @@ def own_dump():
     return pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, False, False))["entries"]
 
 
+@needs_readable_recorder
 def test_copy_equals_the_dump(start):
     def job(rank):
         other = dist.new_group(group_desc="a description that is too long for a short string")
@@ -57,6 +59,7 @@ def test_copy_equals_the_dump(start):
     }
 
 
+@needs_readable_recorder
 def test_entries_that_change_while_they_are_copied_are_never_torn(start):
     def job(rank):
         reduce_in_cpp(torch.ones(1, 2))
@@ -71,6 +74,7 @@ def test_entries_that_change_while_they_are_copied_are_never_torn(start):
     assert len({op.seq for op in process.operations}) == len(process.operations)
 
 
+@needs_readable_recorder
 def test_killed_rank_keeps_what_cpp_issued(start):
     def job(rank):
         for step in range(1, 99):
@@ -102,6 +106,7 @@ def altered_torch(folder, change):
 @pytest.mark.parametrize(
     ("obstacle", "said"), [("layout", "unknown layout"), ("stripped", "is stripped"), ("seccomp", "process_vm_readv")]
 )
+@needs_readable_recorder
 def test_torch_is_asked_for_its_dump_where_memory_cannot_be_read(start, tmp_path, obstacle, said):
     def job(rank):
         for _ in range(4):

@@ -60,7 +60,8 @@ def test_arguments_that_may_differ(start):
             dist.gather(torch.ones(2), [torch.ones(2) for _ in range(3)] if rank == 0 else None)
             dist.scatter(torch.ones(2), [torch.ones(2) for _ in range(3)] if rank == 0 else None)
             dist.all_gather_object([None] * 3, "x" * rank * step)
-            dist.reduce_scatter(torch.ones(2), [torch.ones(2) for _ in range(3)])
+            if torch.__version__ >= "2.8":  # gloo had none before
+                dist.reduce_scatter(torch.ones(2), [torch.ones(2) for _ in range(3)])
             dist.monitored_barrier()
             time.sleep(0.05)
 

@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from support.releases import needs_readable_recorder
 from torch import nn
 
 from hangdoctor.analysis import vocabulary
@@ -106,6 +107,7 @@ def transformers_tp(rank):
         ("transformers_tp", set()),
     ],
 )
+@needs_readable_recorder
 def test_nothing_is_missed_or_doubled(start, library, spoken_of):
     def job(rank, library):
         makers = (ddp, fsdp, dtensor, functional, pipelining, compiled, transformers_tp)

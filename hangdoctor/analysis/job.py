@@ -144,7 +144,14 @@ class Rank:
         return operation.queued or bool(self.halt and operation.entered_ns > self.halt.marker.at_ns)
 
     def frames(self, call: Operation | SetupCall) -> Frames:
-        return self.process.sites.get(call.site, ())
+        """The taps stop a few frames into installed packages. A blocked call's thread still shows the rest."""
+        recorded = self.process.sites.get(call.site, ())
+        if call.state == "blocked" and len(own := [*filter(is_own_code, recorded)]) >= _SITE_DEPTH:
+            stacks = ([*filter(is_own_code, stack.frames)] for stack in self.process.stacks)
+            outer = {tuple(frames[len(own) :]) for frames in stacks if frames[: len(own)] == own}
+            if len(outer) == 1:
+                return recorded + outer.pop()
+        return recorded
 
     def position(self, operation: Operation) -> int | None:
         group = self.groups.get(operation.group)
