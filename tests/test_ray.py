@@ -53,7 +53,9 @@ def driver(nodes, port, late=None, fault="absent", enable="", options=None, bare
     site = os.path.dirname(os.path.dirname(ray.__file__))
     no_site = {"py_executable": f"env PYTHONPATH={site} {sys.executable} -S"}
     actors = [
-        ray.remote(Worker).options(num_cpus=0, resources={node: 1}, runtime_env=no_site if rank == bare else None).remote()
+        ray.remote(Worker)
+        .options(num_cpus=0, resources={node: 1}, runtime_env=no_site if rank == bare else None)
+        .remote()
         for rank, node in enumerate(nodes)
     ]
     results = [actor.train.remote(rank, len(nodes), port, late, fault) for rank, actor in enumerate(actors)]

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from support.jobs import wait_for
 
 import hangdoctor
 from hangdoctor.agent import _core
@@ -20,7 +21,6 @@ from hangdoctor.journal import layout
 from hangdoctor.model.layers import user_frame
 from hangdoctor.model.operations import Tensor
 from hangdoctor.readers.faulthandler_text import read_stacks
-from support.jobs import wait_for
 
 
 def test_every_operation_with_its_arguments(start):
