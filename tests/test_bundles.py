@@ -19,6 +19,7 @@ from hangdoctor.collectors.sources import read_sources
 from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Process
+from hangdoctor.readers.masking import mask_code
 from hangdoctor.reports.terminal import render_report
 
 HUNG = Plan(tp=4, pp=1, dp=3, steps=4, fault="absent", seed=1)
@@ -164,7 +165,7 @@ def test_secrets_are_masked(argument):
 def test_what_only_sounds_secret_is_kept():
     command = ["serve", "--max-tokens", "9", "--tokenizer=gpt2", "--keyframes", "4"]
     assert secrets.mask_command(command) == command
-    assert secrets.mask_code("token = queue.get()") == "token = queue.get()"
+    assert mask_code("token = queue.get()") == "token = queue.get()"
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import msgspec
 
 from hangdoctor.collectors import procfs
 from hangdoctor.collectors.deadline import Unavailable, wait_until
-from hangdoctor.collectors.secrets import mask_text
 from hangdoctor.journal import control, places
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.model.code import Stack, Task
 from hangdoctor.readers import faulthandler_text
+from hangdoctor.readers.masking import mask_text
 
 _HANDLER_S = 0.05
 _RESPONDER = "_answer_for_ever"

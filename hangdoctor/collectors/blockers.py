@@ -11,8 +11,8 @@ import psutil
 from hangdoctor.collectors.deadline import Unavailable
 from hangdoctor.collectors.holders import OpenFiles, holders
 from hangdoctor.collectors.memory import Memory
-from hangdoctor.collectors.secrets import mask_text
 from hangdoctor.model.conditions import Blocker, BlockerKind
+from hangdoctor.readers.masking import mask_text
 
 # By what a call does: its numbers on x86-64, then on Arm.
 _CALLS = {

@@ -6,7 +6,6 @@ from pathlib import Path
 import msgspec
 
 from hangdoctor.collectors import agent_stacks
-from hangdoctor.collectors.secrets import mask_text
 from hangdoctor.journal import places
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.reader import Hindsight, Identity, read_process
@@ -14,6 +13,7 @@ from hangdoctor.model.errors import InputError
 from hangdoctor.model.operations import Group, Operation
 from hangdoctor.model.snapshot import Ending, Process
 from hangdoctor.readers import flight_recorder
+from hangdoctor.readers.masking import mask_text
 
 
 class Observed(msgspec.Struct):

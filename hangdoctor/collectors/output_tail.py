@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from hangdoctor.collectors.secrets import mask_text
+from hangdoctor.readers.masking import mask_text
 
 TAIL_BYTES = 64 << 10
 RELAYED = ("output.previous", "output.latest")

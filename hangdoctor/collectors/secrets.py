@@ -1,11 +1,9 @@
-"""Decides what of a job's environment, command line and output may enter a bundle."""
+"""Decides what of a job's environment and command line may enter a bundle."""
 
 import re
 from collections.abc import Mapping, Sequence
 
-from hangdoctor.readers.masking import MASK, SECRET_NAME, mask_code, mask_text
-
-__all__ = ["MASK", "allowed_environment", "mask_code", "mask_command", "mask_text"]
+from hangdoctor.readers.masking import MASK, SECRET_NAME, mask_text
 
 _ALLOWED = re.compile(
     r"(NCCL|TORCH|TORCHELASTIC|PYTORCH|GLOO|CUDA|HIP|ROCR|UCX|FI|OMP|VLLM|SGLANG|OMPI_COMM_WORLD)_\w+"

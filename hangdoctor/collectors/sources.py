@@ -9,11 +9,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from hangdoctor.collectors.secrets import mask_code
 from hangdoctor.collectors.symbols import as_seen_by
 from hangdoctor.model.code import Frame, SourceLine
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.snapshot import Process
+from hangdoctor.readers.masking import mask_code
 
 _MAX_FILE_BYTES = 2 << 20
 _MAX_LINE = 200
