@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.signatures import needs_everyone
-from hangdoctor.model.operations import UNNAMED, Group, Operation
+from hangdoctor.model.operations import UNNAMED, Group, Operation, needs_everyone
 from hangdoctor.model.snapshot import Process
 from hangdoctor.model.streams import Marker, Stream
 

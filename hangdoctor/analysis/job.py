@@ -9,11 +9,10 @@ from msgspec import structs
 
 from hangdoctor.analysis import device_state
 from hangdoctor.analysis.clocks import Clocks
-from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.model.code import Frames, RaisedError, Stack
 from hangdoctor.model.hardware import Gpu
 from hangdoctor.model.layers import is_own_code
-from hangdoctor.model.operations import COUNTED_APART, Group, Operation, SetupCall
+from hangdoctor.model.operations import COUNTED_APART, Group, Operation, SetupCall, needs_everyone
 from hangdoctor.model.snapshot import Process, Snapshot, is_side_thread
 
 Site = tuple[tuple[str, int, str], ...]

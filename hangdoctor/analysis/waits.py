@@ -6,8 +6,7 @@ from functools import cache
 
 from hangdoctor.analysis import activity
 from hangdoctor.analysis.job import Job, Rank, SharedGroup
-from hangdoctor.analysis.signatures import needs_everyone
-from hangdoctor.model.operations import UNNAMED, Operation, SetupCall
+from hangdoctor.model.operations import UNNAMED, Operation, SetupCall, needs_everyone
 
 _COUNTERPART = {"send": "recv", "recv": "send", "monitored_barrier": "monitored_barrier"}
 _OPEN = ("blocked", "issued")

@@ -16,8 +16,8 @@ from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.hardware import gpu_faults, gpu_state
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.analysis.ledgers import ledgers
-from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.analysis.waits import Wait
+from hangdoctor.model.operations import needs_everyone
 from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
 from hangdoctor.model.streams import FATAL_ERRORS
 

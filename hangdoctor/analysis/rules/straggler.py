@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.job import Job, SharedGroup
-from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.model.diagnosis import Finding, Location, OperationSummary
 from hangdoctor.model.layers import user_frame
-from hangdoctor.model.operations import Operation
+from hangdoctor.model.operations import Operation, needs_everyone
 from hangdoctor.model.ranges import name_ranks
 
 _FEWEST_DELAYS = 12
