@@ -27,6 +27,7 @@ import hangdoctor
 from hangdoctor.analysis import ras
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.analysis.drafts import Draft
+from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Job
 from hangdoctor.bundle.reader import read_bundle
 from hangdoctor.bundle.writer import write_bundle
@@ -221,7 +222,7 @@ class TestJudging:
     def test_only_a_finding_that_is_open_gains_a_culprit(self, kind, before, after):
         snapshot = one_in_its_own_lock()
         judge(snapshot, report(JSON, [all_reduces(range(100, 104), [6, 6, 5, 6])]))
-        ras.add_to(draft := Draft(kind, "possible", before, {0}, 0, "ranks wait"), Job(snapshot))
+        ras.add_to(draft := Draft(kind, "possible", before, {0}, 0, "ranks wait"), WaitGraph(Job(snapshot)))
         assert draft.culprits == after and "5 by rank 2" in draft.evidence[0]
 
     @settings(max_examples=300, deadline=None, database=None)

@@ -76,7 +76,7 @@ def _drafts(graph: WaitGraph) -> list[Draft]:
         for draft in found:
             decisions.add_to(draft, graph.job)
             device_evidence.add_to(draft, graph)
-            ras.add_to(draft, graph.job)
+            ras.add_to(draft, graph)
             lost_node.add_to(draft, graph.job)
             if draft.holds_up_job:
                 explained |= draft.involved | graph.behind(draft.involved)
@@ -171,18 +171,20 @@ def _calm(graph: WaitGraph) -> Diagnosis:
 
 @collector_paused()
 def diagnose(snapshot: Snapshot) -> Diagnosis:
-    diagnosis = _judge(job := Job(snapshot))
+    graph = WaitGraph(job := Job(snapshot))
+    diagnosis = _judge(graph)
     unknown = [f"{member.process.pid}{member.on_host}" for member in job.engines if member.process.role == "rank"]
     if unknown and len(snapshot.ranks) > 1:
         unknown[_MAX_NAMED:] = [f"and {len(unknown) - _MAX_NAMED} more"] if unknown[_MAX_NAMED:] else []
         diagnosis.remarks.append(f"Nothing tells the rank of pid {', '.join(unknown)}.")
     diagnosis.remarks += aftermath(job.snapshot)
-    return logs.conclude(job, diagnosis)
+    return logs.conclude(graph, diagnosis)
 
 
-def _judge(job: Job) -> Diagnosis:
+def _judge(graph: WaitGraph) -> Diagnosis:
+    job = graph.job
     if not job.ranks and not job.snapshot.served and not any(e.process.heartbeat_ns for e in job.engines):
-        stopped = _glimpsed(WaitGraph(job), {})
+        stopped = _glimpsed(graph, {})
         return Diagnosis(
             state="unknown", remarks=[*stopped, "No process here has a rank, so there is nothing to compare."]
         )
@@ -190,7 +192,6 @@ def _judge(job: Job) -> Diagnosis:
         return Diagnosis(
             state="unknown", remarks=["Several jobs are mixed here, and their ranks cannot be told apart."]
         )
-    graph = WaitGraph(job)
     drafts = _drafts(graph)
     if not drafts and all(rank.process.from_dump for rank in job.ranks.values()) and job.ranks:
         return Diagnosis(state="unknown", remarks=list(calm_dumps.remarks(graph)))

@@ -8,7 +8,7 @@ from hangdoctor.analysis import ras
 from hangdoctor.analysis.drafts import Draft
 from hangdoctor.analysis.from_logs import alarms, crashes, gpus, launches, stacks, timeouts
 from hangdoctor.analysis.from_logs.names import COLLECT
-from hangdoctor.analysis.job import Job
+from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.model.diagnosis import Diagnosis, Finding, State
 from hangdoctor.model.logs import Logs
 from hangdoctor.model.ranges import name_ranks
@@ -19,10 +19,10 @@ _FAULTS = (timeouts.find, alarms.find, crashes.find_failure)
 _MAX_ADDED = 4
 
 
-def _observe_ras(job: Job) -> Iterator[str]:
-    if report := job.snapshot.ras:
+def _observe_ras(graph: WaitGraph) -> Iterator[str]:
+    if report := graph.job.snapshot.ras:
         draft = Draft("undecided", "possible", [], set(), 0, "")
-        ras.add_to(draft, job)
+        ras.add_to(draft, graph)
         yield from draft.evidence
         for known in report.communicators[:2]:
             for operation, cohorts in known.launched.items():
@@ -59,11 +59,11 @@ def _state(logs: Logs, finding: Finding, fault: Finding | None) -> State:
     return "hung" if alarms.shows_a_hang(logs) else "failed"
 
 
-def _from_logs(job: Job, logs: Logs) -> Diagnosis:
+def _from_logs(graph: WaitGraph, logs: Logs) -> Diagnosis:
     fault = next(filter(None, (rule(logs) for rule in _FAULTS)), None)
     device = gpus.find(logs)
     finding = next(filter(None, (rule(logs) for rule in _CAUSES)), None) or fault or device
-    seen = [*_observations(logs, finding.culprits if finding else []), *_observe_ras(job)]
+    seen = [*_observations(logs, finding.culprits if finding else []), *_observe_ras(graph)]
     if finding is None:
         closing = "That does not show whether the job hung." if seen else "The logs show no sign of a fault."
         return Diagnosis(state="unknown", remarks=[*seen, *_caveats(logs), f"{closing} {COLLECT}"])
@@ -79,13 +79,13 @@ def _from_logs(job: Job, logs: Logs) -> Diagnosis:
     return Diagnosis(state=_state(logs, finding, fault), findings=[finding], remarks=list(_caveats(logs)))
 
 
-def _merge(job: Job, logs: Logs, known: Diagnosis, logged: Diagnosis) -> Diagnosis:
+def _merge(graph: WaitGraph, logs: Logs, known: Diagnosis, logged: Diagnosis) -> Diagnosis:
     """Other sources see more than logs do, so their findings stand."""
     faults = [finding for finding in known.findings if finding.kind != "straggler"]
     if not faults:
         if logged.is_fault:
             return replace(logged, findings=logged.findings + known.findings, remarks=known.remarks + logged.remarks)
-        return replace(known, remarks=[*known.remarks, *_observations(logs, []), *_observe_ras(job), *_caveats(logs)])
+        return replace(known, remarks=[*known.remarks, *_observations(logs, []), *_observe_ras(graph), *_caveats(logs)])
     first, culprits = known.findings[0], [rank for finding in faults for rank in finding.culprits]
     waiting = {rank for finding in faults for rank in finding.waiting}
     is_open = all(finding.kind == "undecided" and not (finding.culprits or finding.culprit_pids) for finding in faults)
@@ -96,7 +96,7 @@ def _merge(job: Job, logs: Logs, known: Diagnosis, logged: Diagnosis) -> Diagnos
         crash
         and first.kind == "absent"
         and crash.culprits == first.culprits
-        and all(p.from_dump for p in job.snapshot.ranks)
+        and all(p.from_dump for p in graph.job.snapshot.ranks)
     ):
         return replace(logged, findings=[replace(crash, waiting=first.waiting, operations=first.operations)])
     # The timeouts only repeat what the operations on record show.
@@ -105,8 +105,8 @@ def _merge(job: Job, logs: Logs, known: Diagnosis, logged: Diagnosis) -> Diagnos
     return replace(known, findings=[replace(first, evidence=first.evidence + added), *known.findings[1:]])
 
 
-def conclude(job: Job, diagnosis: Diagnosis) -> Diagnosis:
-    if (logs := job.snapshot.logs) is None:
+def conclude(graph: WaitGraph, diagnosis: Diagnosis) -> Diagnosis:
+    if (logs := graph.job.snapshot.logs) is None:
         return diagnosis
-    logged = _from_logs(job, logs)
-    return logged if logs.stand_alone else _merge(job, logs, diagnosis, logged)
+    logged = _from_logs(graph, logs)
+    return logged if logs.stand_alone else _merge(graph, logs, diagnosis, logged)

@@ -141,7 +141,7 @@ def _waits_for_device(member: Rank) -> bool:
     return any(_stands_in(thread, _DEVICE_CALL) for thread in _working_threads(member))
 
 
-def _is_elsewhere(job: Job, member: Rank) -> bool:
+def _is_elsewhere(graph: WaitGraph, member: Rank) -> bool:
     """Only native stacks can show that a host does not wait for its device: in Python, any line may."""
     threads = list(_working_threads(member))
     read = [thread for thread in threads if any(re.match(r"[A-Za-z_]", frame) for frame in thread.native_frames)]
@@ -153,7 +153,7 @@ def _is_elsewhere(job: Job, member: Rank) -> bool:
     if _waits_for_device(member) or any(t.cpu_share >= _SPINNING_SHARE or _stands_in(t, _PEER_CALL) for t in threads):
         return False
     return not member.process.stacks or not (
-        suspects.is_waiting(WaitGraph(job), member) or suspects.is_looping(job, member)
+        suspects.is_waiting(graph, member) or suspects.is_looping(graph.job, member)
     )
 
 
@@ -177,8 +177,9 @@ def _support(job: Job, difference: _Difference) -> Confidence | None:
     return "possible" if is_awaited else None
 
 
-def _blame(draft: Draft, job: Job, differences: list[_Difference]) -> None:
+def _blame(draft: Draft, graph: WaitGraph, differences: list[_Difference]) -> None:
     """One that is ahead anywhere may be waiting there, so a culprit is the only one that is behind and never ahead."""
+    job = graph.job
     behind = {process for difference in differences for process in difference.processes(difference.behind)}
     for difference in differences:
         behind.difference_update(difference.processes(difference.ahead))
@@ -186,7 +187,7 @@ def _blame(draft: Draft, job: Job, differences: list[_Difference]) -> None:
     if len(behind) != 1 or len(members) != 1:
         return
     (process,), (member,) = behind, members
-    if any(difference.may_be_ahead(process) for difference in differences) or not _is_elsewhere(job, member):
+    if any(difference.may_be_ahead(process) for difference in differences) or not _is_elsewhere(graph, member):
         return
     lagging = (difference for difference in differences if difference.processes(difference.behind).count(process) == 1)
     support = {_support(job, difference): difference for difference in lagging}
@@ -206,11 +207,11 @@ def _blame(draft: Draft, job: Job, differences: list[_Difference]) -> None:
     draft.explain(explain_ranks(job, draft.culprits, None, in_step=False))
 
 
-def add_to(draft: Draft, job: Job) -> None:
-    report = job.snapshot.ras
+def add_to(draft: Draft, graph: WaitGraph) -> None:
+    report = graph.job.snapshot.ras
     if report is None or not draft.holds_up_job:
         return
     differences = _differences(report)
-    draft.evidence += _evidence(job, report, differences)
+    draft.evidence += _evidence(graph.job, report, differences)
     if draft.kind in ("stall", "undecided") and not draft.culprits and _is_comparable(report, differences):
-        _blame(draft, job, differences)
+        _blame(draft, graph, differences)
