@@ -45,10 +45,18 @@ def _job_output(paths: Sequence[Path], snapshot: Snapshot) -> str:
     from hangdoctor.bundle.reader import read_bundle, read_job_output
 
     loaded, outputs = {(process.pid, process.observed_ns) for process in snapshot.processes}, []
+    used = {noted.name for noted in snapshot.inputs if not noted.skipped}
+
+    def belongs(bundle: Path) -> bool:
+        """A sole bundle is not listed among the inputs. One that was skipped may be a part of one that was used."""
+        if not snapshot.inputs or str(bundle) in used:
+            return True
+        return any((process.pid, process.observed_ns) in loaded for process in read_bundle(bundle).processes)
+
     for path in paths:
         for bundle in sorted(path.glob("*.zip")) if path.is_dir() else filter(Path.is_file, [path]):
             with contextlib.suppress(InputError, OSError):  # it is some other kind of input
-                if bundle == path or any((p.pid, p.observed_ns) in loaded for p in read_bundle(bundle).processes):
+                if bundle == path or belongs(bundle):
                     outputs.append(read_job_output(bundle))
     return "\n".join(filter(None, outputs))
 
