@@ -71,7 +71,7 @@ def waits_for_input(job: Job, rank: Rank, group: SharedGroup | None = None) -> b
         return message.parks
     if is_parked(rank):
         return True
-    stack = rank.stack(rank.lanes_of(group)[0])
+    stack = rank.stack_for(group)
     return bool(stack and not rank.process.gil_held and stack_waits_for_input(job, stack))
 
 
@@ -94,7 +94,7 @@ def _is_blocked_on_a_peer(job: Job, rank: Rank, stack: Stack | None) -> bool:
 
 def waits_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool:
     """It is blocked on something that another rank owes it, outside any recorded operation."""
-    stack = rank.stack(rank.lanes_of(group)[0])
+    stack = rank.stack_for(group)
     if _is_blocked_on_a_peer(job, rank, stack):
         return True
     inner, caller = split_at_standard_library(stack.frames if stack else ())
@@ -110,7 +110,7 @@ def may_wait_for_a_peer(job: Job, rank: Rank, group: SharedGroup | None) -> bool
         return True
     if is_parked(rank):
         return False
-    stack = rank.stack(rank.lanes_of(group)[0])
+    stack = rank.stack_for(group)
     inner, caller = split_at_standard_library(stack.frames if stack else ())
     if caller and not inner and "/torch/distributed/" in caller.file and "/checkpoint/" not in caller.file:
         return True

@@ -108,8 +108,7 @@ def _locations(graph: WaitGraph, draft: Draft) -> list[Location]:
         rank = graph.job.members[number]
         frames = [standing_frame(graph, rank, draft.group), *places[number]]
         frames += [user_frame(rank.frames(calls[number])) for calls in draft.divergences if number in calls]
-        shown = number if number >= 0 else None
-        found += [Location(shown, f.file, f.line, f.function, rank.process.pid, rank.host) for f in frames if f]
+        found += [rank.location(frame) for frame in frames if frame]
     return list(dict.fromkeys(found))
 
 

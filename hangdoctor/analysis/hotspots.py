@@ -6,7 +6,7 @@ from hangdoctor.analysis import activity
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.job import Job, Rank
 from hangdoctor.model.code import Frame, Hotspot, Stack
-from hangdoctor.model.diagnosis import Finding, Location
+from hangdoctor.model.diagnosis import Finding
 from hangdoctor.model.layers import user_frame
 
 _WORTH_TELLING = 0.2
@@ -51,7 +51,4 @@ def add_to(finding: Finding, job: Job, first: Rank | None) -> None:
             finding.evidence.append(
                 f"{words.capital(member.name)} {doing} {share:.0%} of the time at {words.place(frame)}{source}."
             )
-            rank = member.number if member.number >= 0 else None
-            finding.locations.append(
-                Location(rank, frame.file, frame.line, frame.function, member.process.pid, member.host)
-            )
+            finding.locations.append(member.location(frame))

@@ -9,7 +9,8 @@ from msgspec import structs
 
 from hangdoctor.analysis import device_state
 from hangdoctor.analysis.clocks import Clocks
-from hangdoctor.model.code import Frames, RaisedError, Stack
+from hangdoctor.model.code import Frame, Frames, RaisedError, Stack
+from hangdoctor.model.diagnosis import Location
 from hangdoctor.model.hardware import Gpu
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import COUNTED_APART, Group, Operation, SetupCall, needs_everyone
@@ -162,6 +163,10 @@ class Rank:
             self._sites[call.site] = tuple((f.file.rpartition("/")[2], f.line, f.function) for f in own)
         return self._sites[call.site]
 
+    def location(self, frame: Frame) -> Location:
+        number = self.number if self.number >= 0 else None
+        return Location(number, frame.file, frame.line, frame.function, self.process.pid, self.host)
+
     def error(self, serial: int) -> RaisedError | None:
         return next((error for error in self.process.exceptions if error.serial == serial), None)
 
@@ -190,11 +195,15 @@ class Rank:
             own = None  # a pool's thread between tasks: whoever submits them decides what comes next
         return own or next((stack for stack in stacks if stack.is_main), stacks[-1] if stacks else None)
 
+    def stack_for(self, group: SharedGroup | None) -> Stack | None:
+        """Of the thread that should issue the group's next operation."""
+        return self.stack(self.lanes_of(group)[0])
+
     def working_stack(self, group: SharedGroup | None = None) -> Stack | None:
         """Of the thread that uses the group; with none given, first of all that which is in a phase."""
         threads = [phase.thread for phase in self.process.phases if not phase.idle and group is None]
         in_phase = (stack for stack in self.process.stacks if stack.thread in threads[-1:])
-        return next(in_phase, None) or self.stack(self.lanes_of(group)[0])
+        return next(in_phase, None) or self.stack_for(group)
 
     def lanes_of(self, group: SharedGroup | None) -> list[int]:
         """The free lanes that have used the group, the latest first; failing that, the likeliest one."""

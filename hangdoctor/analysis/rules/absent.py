@@ -77,7 +77,7 @@ def _judge_parked(graph: WaitGraph, rank: Rank, wait: Wait) -> Lateness | None:
         return Lateness.IDLE
     if process.gil_held or has_finished(rank) or rank.uncaught:
         return None
-    stack = rank.stack(rank.lanes_of(wait.group)[0])
+    stack = rank.stack_for(wait.group)
     if wait.operation and habits.left_its_step(rank, stack, wait.rank, wait.operation):
         return None
     # If that input can never come, or work is pending meanwhile, it is a stall: no collective is to blame.
@@ -133,7 +133,7 @@ def _draft(graph: WaitGraph, culprits: list[int], wait: Wait) -> Draft:
     job, first = graph.job, graph.job.ranks[culprits[0]]
     unsure = any(activity.may_wait_for_a_peer(job, job.ranks[n], wait.group) for n in culprits)
     # With no agent, a rank that runs may be sending and receiving unseen.
-    thread = first.process.thread_of(first.stack(first.lanes_of(wait.group)[0]))
+    thread = first.process.thread_of(first.stack_for(wait.group))
     unsure = unsure or bool(thread and thread.has_run and not first.process.heartbeat_ns)
     unsure = unsure or bool(graph.waits[first.number]) or wait.is_parked or not first.process.stacks
     kind: Kind = "absent" if wait.operation else "init"

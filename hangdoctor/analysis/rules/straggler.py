@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.job import Job, SharedGroup
-from hangdoctor.model.diagnosis import Finding, Location, OperationSummary
+from hangdoctor.model.diagnosis import Finding, OperationSummary
 from hangdoctor.model.layers import user_frame
 from hangdoctor.model.operations import Operation, needs_everyone
 from hangdoctor.model.ranges import name_ranks
@@ -86,9 +86,7 @@ def _in_group(job: Job, meetings: list[_Meeting], log: _WaitLog) -> Finding | No
         culprit_hosts=job.hosts_of([number]),
         waiting=others,
         operations=[OperationSummary(call.name, group.title, call.seq, others)],
-        locations=[Location(number, frame.file, frame.line, frame.function, rank.process.pid, rank.host)]
-        if frame
-        else [],
+        locations=[rank.location(frame)] if frame else [],
         headline=f"rank {number} arrived last {times} times of {len(delays)}{words.on_group(group)}, "
         f"which costs {name_ranks(others)} {min(1, cost_s / elapsed_s):.0%} of the time",
         evidence=[
