@@ -117,7 +117,7 @@ def _doing(graph: WaitGraph, rank: Rank, draft: Draft, is_culprit: bool, in_brie
     waits = sorted(graph.waits[rank.number], key=lambda wait: wait.background)
     if waits and (not waits[0].background or not is_culprit):
         wait = waits[0]
-        verb = "failed in" if wait.failed else "last seen in" if rank.has_ended else "waiting in"
+        verb = words.wait_verb(wait)
         elsewhere = wait.group is not None and wait.group is not draft.group
         group = f' on group "{wait.group.title}"' if wait.group and elsewhere else ""
         return f"{verb} {(words.purpose if in_brief else words.with_arguments)(rank, wait.call)}{group}"

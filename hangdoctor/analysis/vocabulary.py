@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from hangdoctor.analysis.job import Job, Rank, SharedGroup
 from hangdoctor.analysis.signatures import family, payload
+from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.code import Frame, Frames, RaisedError
 from hangdoctor.model.layers import is_own_code, user_frame
 from hangdoctor.model.operations import UNNAMED, Operation, SetupCall, Tensor
@@ -114,6 +115,15 @@ def on_group(group: SharedGroup | None) -> str:
     if group is None:
         return ""
     return f' on group "{group.title}"' + (f" ({name_ranks(group.members)})" if group.members else "")
+
+
+def waited_in(wait: Wait) -> str:
+    """`all_reduce #12 on group "tp" (ranks 0-3)`."""
+    return numbered(wait.rank, wait.call) + on_group(wait.group)
+
+
+def wait_verb(wait: Wait) -> str:
+    return "failed in" if wait.failed else "last seen in" if wait.rank.has_ended else "waiting in"
 
 
 def error_words(error: RaisedError) -> str:

@@ -64,7 +64,7 @@ def _stance(graph: WaitGraph, rank: Rank, is_culprit: bool, standing: Standing |
     wait = min(graph.waits[rank.number], key=lambda wait: wait.background, default=None)
     doing = gist = _condition(rank)
     if wait:
-        verb = "failed in" if wait.failed else "last seen in" if rank.has_ended else "waiting in"
+        verb = words.wait_verb(wait)
         group = f' on group "{wait.group.title}"' if wait.group else ""
         doing = f"{verb} {words.numbered(rank, wait.call)}{group}"
         gist = f"{verb} {words.purpose(rank, wait.call)}{group}"

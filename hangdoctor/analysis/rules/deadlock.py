@@ -97,7 +97,7 @@ def _draft(graph: WaitGraph, cycle: set[int], is_closed: bool) -> Draft | None:
     draft.evidence = [
         f"{words.capital(words.do((other.rank.number for other in same), 'waits'))} "
         f"for {name_ranks(wait.needs.missing & cycle)} in "
-        f"{words.numbered(wait.rank, wait.call)}{words.on_group(wait.group)}{words.called_from(wait.rank, wait.call)}."
+        f"{words.waited_in(wait)}{words.called_from(wait.rank, wait.call)}."
         for same in list(alike.values())[:_MAX_LINES]
         for wait in same[:1]
     ]

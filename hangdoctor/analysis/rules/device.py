@@ -112,11 +112,7 @@ def _stands_alone(graph: WaitGraph, suspect: Rank) -> bool:
 def _what(member: Rank, behind: dict[Rank, Wait]) -> str:
     if wait := behind.get(member):
         replay = device_words.replay_at(member, wait.operation.replay_ns) if wait.operation else None
-        what = (
-            device_words.replay_words(replay)
-            if replay
-            else words.numbered(member, wait.call) + words.on_group(wait.group)
-        )
+        what = device_words.replay_words(replay) if replay else words.waited_in(wait)
         return f"never finished {what}, which its peers did"
     halts = standstills(member.process)
     return f"stopped {device_words.halt_words(member, halts[0])}" if halts else "never finished its work"

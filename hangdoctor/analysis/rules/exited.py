@@ -41,11 +41,11 @@ def _draft(graph: WaitGraph, ends: list[End], waits: list[Wait]) -> Draft:
     if waits:
         first = waits[0]
         inside = culprits[0] not in first.needs.missing
-        needed = words.numbered(first.rank, first.call)
+        needed = words.waited_in(first)
         if first.call.name in ("send", "recv") or not ends[0].rank.process.started_ns:  # or it has no history
-            headline += f" while rank {first.rank.number} was in {needed}{words.on_group(first.group)}"
+            headline += f" while rank {first.rank.number} was in {needed}"
         else:
-            headline += f" {'inside' if inside else 'before'} {needed}{words.on_group(first.group)}"
+            headline += f" {'inside' if inside else 'before'} {needed}"
     confidence: Confidence = "likely" if ends[0].was_asked_to_stop or ends[0].how == "unknown" else "proven"
     group = waits[0].group if waits else None
     draft = Draft("exited", confidence, culprits, set(culprits), ends[0].at_ns, headline.rstrip(","), group=group)

@@ -50,7 +50,7 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         f"{words.name_members(job, culprits)} {'is' if len(culprits) == 1 else 'are'} stopped by {first.stopped_by}"
     )
     if waits:
-        headline += f" and holding up {words.numbered(waits[0].rank, waits[0].call)}{words.on_group(waits[0].group)}"
+        headline += f" and holding up {words.waited_in(waits[0])}"
     draft = Draft("frozen", "proven", culprits, set(culprits), first.heartbeat_ns, headline)
     draft.group = waits[0].group if waits else None
     draft.evidence = [f"No thread of {_with_pid(rank)} can run." for rank in overdue]

@@ -25,7 +25,7 @@ def has_finished(rank: Rank) -> bool:
 
 def _open_question(graph: WaitGraph, wait: Wait, operation: Operation, callers: list[int], missing: list[int]) -> Draft:
     """A call under a rank condition may be one too many, or its other half may be still to come."""
-    job, what = graph.job, words.numbered(wait.rank, operation) + words.on_group(wait.group)
+    job, what = graph.job, words.waited_in(wait)
     headline = f"{name_ranks(callers)} issued {what} under a rank condition, and {name_ranks(missing)} never did"
     draft = Draft("undecided", "possible", [], {*callers, *missing}, operation.entered_ns, headline, group=wait.group)
     draft.explain(classic_cause(job, Side(wait.rank, operation), Side(job.ranks[missing[0]], None)))
@@ -56,8 +56,7 @@ def outlasting_draft(graph: WaitGraph, wait: Wait) -> Draft | None:
     if not culprits and not parting:
         return None
     went = "had finished" if finished else "never did"
-    extra = words.numbered(wait.rank, operation) + words.on_group(group)
-    headline = f"{name_ranks(callers)} issued {extra}, but {name_ranks(missing)} {went}"
+    headline = f"{name_ranks(callers)} issued {words.waited_in(wait)}, but {name_ranks(missing)} {went}"
     involved = {*callers, *missing}
     draft = Draft("mismatch", "likely", culprits, involved, operation.entered_ns, headline, [calls], group)
     sides = [Side(wait.rank, operation), Side(other, None)]

@@ -95,8 +95,7 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         return
     first = stuck[0]
     involved = {wait.rank.number for wait in stuck} | first.needs.inside
-    what = f"{words.numbered(first.rank, first.call)}{words.on_group(first.group)}"
-    headline = f"every rank entered {what}, and it {'failed' if first.failed else 'never finished'}"
+    headline = f"every rank entered {words.waited_in(first)}, and it {'failed' if first.failed else 'never finished'}"
     if first.group and first.operation and first.needs.inside and not first.operation.counted_apart:
         headline += (
             f" on {name_ranks(first.needs.inside)}" if len(first.needs.inside) < len(first.group.members) else ""
