@@ -188,7 +188,7 @@ def _judge(graph: WaitGraph) -> Diagnosis:
         return Diagnosis(
             state="unknown", remarks=[*stopped, "No process here has a rank, so there is nothing to compare."]
         )
-    if any(rank.process.groups for rank in job.duplicates):
+    if job.is_mixed:
         return Diagnosis(
             state="unknown", remarks=["Several jobs are mixed here, and their ranks cannot be told apart."]
         )

@@ -76,8 +76,12 @@ class WaitGraph:
     def nears_timeout(self, wait: Wait) -> bool:
         return wait.operation is not None and not wait.is_parked and self.job.nears_timeout(wait.rank, wait.operation)
 
+    def is_given_up(self, wait: Wait) -> bool:
+        """The job itself has timed out on it, or is about to."""
+        return (wait.failed and timed_out(wait.rank)) or self.nears_timeout(wait)
+
     def is_overdue(self, wait: Wait, awaited: Rank | None = None) -> bool:
-        if (wait.failed and timed_out(wait.rank)) or self.nears_timeout(wait):
+        if self.is_given_up(wait):
             return True
         return self.age_s(wait) >= self.job.patience_s(*([awaited] if awaited else []), wait.rank)
 

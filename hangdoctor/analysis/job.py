@@ -254,6 +254,11 @@ class Job:
     def _member(self, number: int, process: Process) -> Rank:
         return Rank(number, process, process.host if self._spans_hosts else "")
 
+    @property
+    def is_mixed(self) -> bool:
+        """Several jobs' processes are here, and claim the same ranks."""
+        return any(rank.process.groups for rank in self.duplicates)
+
     def is_local(self, one: Process, other: Process) -> bool:
         """A pid that one of them knows means the same to the other."""
         return one.host == other.host or not self.snapshot.nodes

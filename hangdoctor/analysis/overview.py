@@ -13,6 +13,6 @@ from hangdoctor.model.snapshot import Snapshot
 @collector_paused()
 def overview_of(snapshot: Snapshot, diagnosis: Diagnosis) -> Overview:
     job = Job(snapshot)
-    if any(rank.process.groups for rank in job.duplicates):  # ranks of several jobs would seem to wait for each other
+    if job.is_mixed:  # ranks of several jobs would seem to wait for each other
         return Overview(WaitPicture())
     return Overview(picture_waits(WaitGraph(job), diagnosis), line_up(job, diagnosis))

@@ -46,7 +46,7 @@ def awaited(subject: Subject) -> Iterator[tuple[Explanation, Subject | None]]:
         p for p in job.snapshot.processes if p.parent_pid == parent.pid and job.is_local(parent, p) and not p.ending
     ]
     blocker = subject.blocker
-    if subject.is_in("/torch/utils/data/dataloader.py") and not subject.is_in("/_utils/fetch.py"):
+    if subject.waits_for_loader:
         yield from _workers(subject, children)
         return
     named = [child for child in children if blocker and child.pid in {holder.pid for holder in blocker.holders}]

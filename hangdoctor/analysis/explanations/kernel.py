@@ -19,7 +19,7 @@ def _empty_pipe(subject: Subject) -> Explanation | None:
     blocker = subject.blocker
     if blocker is None or blocker.kind != "empty pipe" or not blocker.holders or subject.is_in("/subprocess.py"):
         return None
-    if subject.is_in("/torch/utils/data/dataloader.py") and not subject.is_in("/_utils/fetch.py"):
+    if subject.waits_for_loader:
         return None
     return Explanation(
         f"{subject.name} reads from a pipe that {subject.name_holders(blocker.holders)} should write to."

@@ -40,6 +40,11 @@ class Subject(NamedTuple):
     def place(self) -> str:
         return words.place(user_frame(self.frames))
 
+    @property
+    def waits_for_loader(self) -> bool:
+        """For a DataLoader's workers. Inside the fetcher, it makes the batch itself."""
+        return self.is_in("/torch/utils/data/dataloader.py") and not self.is_in("/_utils/fetch.py")
+
     def is_in(self, *files: str) -> bool:
         return any(file in frame.file for frame in self.frames for file in files)
 

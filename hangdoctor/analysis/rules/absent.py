@@ -6,7 +6,6 @@ from enum import Enum
 from hangdoctor.analysis import activity, habits
 from hangdoctor.analysis import vocabulary as words
 from hangdoctor.analysis.drafts import Draft, standing_frame
-from hangdoctor.analysis.ends import timed_out
 from hangdoctor.analysis.explanations import explain_ranks
 from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Rank
@@ -99,8 +98,8 @@ def _is_starting_up(wait: Wait) -> bool:
 
 def judge(graph: WaitGraph, rank: Rank, claims: list[Wait]) -> Lateness:
     job = graph.job
-    if any((wait.failed and timed_out(wait.rank)) or graph.nears_timeout(wait) for wait in claims):
-        return Lateness.ABSENT  # the job itself gives up on it
+    if any(map(graph.is_given_up, claims)):
+        return Lateness.ABSENT
     if has_finished(rank) and any(wait.failed for wait in claims):  # its exit is about to tell more
         quiet_s = job.age_s(rank, max(rank.process.leaving_ns, activity.last_active_ns(rank, None)))
         return Lateness.IN_TIME if quiet_s < job.patience_s(rank) and not rank.has_ended else Lateness.ABSENT
