@@ -115,7 +115,7 @@ def _uneven_batches(job: Job, odd: Side, usual: Side) -> Explanation | None:
         return None
     where = words.call_place(looping.rank, looping.operation) or "this call"
     return Explanation(
-        f"{words.sentence(left.name)[:-1]} has left the loop around {where}, and {looping.name} is still in it: "
+        f"{words.capital(left.name)} has left the loop around {where}, and {looping.name} is still in it: "
         "they made different numbers of calls, as with uneven batch counts.",
         "Give every rank the same number of batches and of calls per batch: pad or drop_last, agree on the "
         "count with an all_reduce first, or wrap a DDP loop in `model.join()`.",

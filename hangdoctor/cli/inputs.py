@@ -1,7 +1,6 @@
 """Turns the paths that a user gives into one diagnosed snapshot."""
 
 import contextlib
-import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from hangdoctor.cli.common import Failure, say
 from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.errors import InputError
+from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.snapshot import Input, Snapshot
 
 _LISTED = 8
@@ -47,11 +47,11 @@ def _say_what_was_read(inputs: list[Input]) -> None:
             say(f"{verb} {rest} more; `hangdoctor report` lists them")
 
 
+@collector_paused()
 def load(paths: Sequence[Path]) -> tuple[Diagnosis, Snapshot]:
     from hangdoctor.analysis.diagnose import diagnose
     from hangdoctor.coordinator.post_mortem import read_files
 
-    gc.disable()  # it would walk every operation again and again, and none is garbage
     try:
         with _progress_bar() as progress:
             snapshots = read_files(paths, progress)
@@ -62,8 +62,6 @@ def load(paths: Sequence[Path]) -> tuple[Diagnosis, Snapshot]:
         raise Failure(
             f"cannot read {error.filename or paths[0]}: {error.strerror}; only its owner may read it"
         ) from None
-    finally:
-        gc.enable()
     diagnosis, snapshot = next((launch for launch in reversed(launches) if launch[0].is_fault), launches[-1])
     _say_what_was_read(snapshot.inputs)
     return diagnosis, snapshot

@@ -19,6 +19,7 @@ from hangdoctor.collectors.recorder_symbols import find_recorders, loaded_torch_
 from hangdoctor.collectors.stack_trail import StackTrail
 from hangdoctor.collectors.symbols import as_seen_by, mapped_files
 from hangdoctor.collectors.torch_state import TorchState, read_environment, read_torch_state
+from hangdoctor.journal import places
 from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.operations import SetupCall
 from hangdoctor.model.snapshot import Ending, Gap, Process
@@ -168,7 +169,7 @@ class ColdProcess:
         with contextlib.suppress(OSError):
             # A forked child has its parent's mapped as well.
             own = f"{procfs.id_inside(self.seen.pid, self.seen.pid)}-"
-            for name, mapping in mapped_files(self.seen.pid, ".journal").items():
-                if name.startswith(own) and name.endswith(".journal"):
+            for name, mapping in mapped_files(self.seen.pid, places.JOURNAL).items():
+                if name.startswith(own) and name.endswith(places.JOURNAL):
                     return as_seen_by(self.seen.pid, mapping.path)
         return None
