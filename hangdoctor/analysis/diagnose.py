@@ -66,9 +66,8 @@ def _drafts(graph: WaitGraph) -> list[Draft]:
         found = list(rule.find(graph, explained))
         if found[_MAX_FINDINGS:]:  # one fault in each of a large job's replicas
             rest = {number for draft in found[_MAX_FINDINGS:] for number in draft.involved}
-            explained |= (
-                rest | graph.behind(rest) if any(draft.holds_up_job for draft in found[_MAX_FINDINGS:]) else set()
-            )
+            if any(draft.holds_up_job for draft in found[_MAX_FINDINGS:]):
+                explained |= rest | graph.behind(rest)
             said = f"{len(found) - _MAX_FINDINGS:,} more findings of this kind, on {name_ranks(rest)}, are not listed."
             found[0].evidence.append(said)
             del found[_MAX_FINDINGS:]

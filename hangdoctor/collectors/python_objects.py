@@ -10,7 +10,7 @@ from hangdoctor.collectors.memory import BadRead, Memory, word, words
 from hangdoctor.collectors.symbols import Symbol, find_symbols, mapped_files
 from hangdoctor.model.code import Frame
 
-_TYPE, _SIZE, _ITEMS, _TYPE_NAME, _BYTES_DATA = 8, 16, 24, 24, 32
+_TYPE, _SIZE, _TYPE_NAME, _BYTES_DATA = 8, 16, 24, 32
 _MAX_ITEMS = 1 << 20
 _INTERPRETER_WORDS = 256
 # By minor version: co_firstlineno, co_filename, co_name and co_linetable.

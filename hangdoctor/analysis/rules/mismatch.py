@@ -143,9 +143,8 @@ def _draft(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disagree
         draft.evidence.append(shortened)
     elif not parting and found.aspect == "operation" and seq > 1 and not calls[odd].exception:
         draft.evidence.append(unplaced(seq))
-    if draft.evidence in ([], [shortened]) or all(
-        op.state == "finished" for op in calls.values()
-    ):  # the standings show no calls
+    all_finished = all(op.state == "finished" for op in calls.values())  # then the standings show no calls
+    if draft.evidence in ([], [shortened]) or all_finished:
         draft.evidence[:0] = [
             f"Rank {n}: {words.with_arguments(job.ranks[n], calls[n])}{words.called_from(job.ranks[n], calls[n])}."
             for n in (odd, usual)
