@@ -31,7 +31,7 @@ from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import Snapshot
 
-# A rule passes over the ranks that an earlier one has explained, so a cause outranks what it leads to.
+# Each rule is told which ranks the earlier ones have explained, so a cause outranks what it leads to.
 _RULES = (
     init,
     mismatch,

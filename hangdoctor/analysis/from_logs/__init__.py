@@ -1,1 +1,1 @@
-"""What logs show and what follows from it. Each file has `observe` for the facts, and `find` for a verdict."""
+"""What logs show and what follows from it. For each kind of text, `observe` gives facts and `find` a verdict."""

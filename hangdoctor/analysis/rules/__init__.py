@@ -1,1 +1,1 @@
-"""One kind of finding a file. Each takes the wait-for graph and what earlier rules have explained."""
+"""One rule a file. Those for faults take the wait-for graph, and what earlier rules have explained."""

@@ -60,7 +60,7 @@ class Record:
         return tuple(shared for frame in frames for shared in self.frame(frame))
 
     def alarm(self, kind: AlarmKind, writer: Writer, text: str, clock: str = "") -> Alarm | None:
-        """A writer's further alarms of one kind are only counted."""
+        """Repeats are only counted, and so is all of one kind after a writer's first few different texts."""
         key = (kind, writer, hash(text[:_MAX_TEXT]))
         if known := self._alarms.get(key) or self._alarms.get((kind, writer)):
             known.count += 1
