@@ -215,3 +215,33 @@ def test_what_a_signal_handler_raises_inside_the_agent_reaches_the_job(start):
                 sys.exit("a timeout was lost")
 
     start(job, 1).assert_healthy()
+
+
+def test_marks_and_hooked_builtins_can_be_used_as_plain_objects(start):
+    def job():
+        import copy
+
+        class Holder:
+            leave, mark = os._exit, hangdoctor.phase("kept", timeout=10**400)
+
+        with copy.deepcopy(Holder.mark), pickle.loads(pickle.dumps(hangdoctor.idle())):
+            Holder().leave(7)
+
+    job = start(job, launcher=None)
+    assert job.wait() == 7 and "timeout must be a number" in job.stderr, job.stderr
+
+
+def test_stacks_are_dumped_while_threads_of_c_come_and_go(tmp_path):
+    (tmp_path / "churn.c").write_text(
+        "int PyGILState_Ensure(void); void PyGILState_Release(int);\n"
+        "void churn(void) { for (;;) PyGILState_Release(PyGILState_Ensure()); }\n"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "churn.c", "-o", "churn.so"], cwd=tmp_path, check=True)
+    program = (
+        "import ctypes, os; from hangdoctor.agent import _core; churn = ctypes.CDLL('./churn.so').churn\n"
+        "for _ in range(3): ctypes.CDLL(None).pthread_create(ctypes.byref(ctypes.c_ulong()), None, churn, None)\n"
+        "nowhere = os.open(os.devnull, os.O_WRONLY)\n"
+        "for _ in range(100_000): _core.dump_stacks(nowhere)\n"
+        "os._exit(7)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, timeout=600).returncode == 7

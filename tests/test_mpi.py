@@ -91,3 +91,18 @@ def test_healthy_job_with_workers_parked_in_a_broadcast(launch):
         assert type(world) is type(copy) is MPI.Intracomm
 
     launch(job, 2).assert_healthy()
+
+
+def test_probe_and_its_receive_count_as_one(launch):
+    def job():
+        from mpi4py import MPI
+
+        world = MPI.COMM_WORLD
+        for step in range(5):
+            if world.rank:
+                assert world.probe(source=0) and world.probe(source=0, tag=0) and world.recv(source=0) == step
+            else:
+                time.sleep(999 * (step == 4))
+                world.send(step, 1)
+
+    assert launch(job, 2).finding("absent", [0]).operations[0].seq == 5

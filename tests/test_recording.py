@@ -271,3 +271,39 @@ def test_stacks_read_as_faulthandlers_do(tmp_path):
         for name in ("ours", "theirs")
     )
     assert found == expected and len(found) == len(others) and found[0].frames[0].function == "größe"
+
+
+def test_spans_are_kept_in_compiled_code(start):
+    def job(rank):
+        @torch.compile(backend="eager")
+        def step(tensor):
+            with hangdoctor.phase("checkpoint", timeout=600), hangdoctor.idle():
+                torch.compiler.disable(stay)(tensor + 1)
+
+        def stay(tensor):
+            print("inside", flush=True)
+            time.sleep(1000)
+
+        step(torch.ones(1))
+
+    job = start(job, 1)
+    job.wait_for(lambda: job.stdout)
+    (process,) = read_folder(job.journals)[0].ranks
+    assert [(p.name, p.timeout_s) for p in process.phases] == [("checkpoint", 600), ("idle", None)]
+    assert "Warning" not in job.stderr, job.stderr
+
+
+def test_span_from_before_a_fork_is_kept_in_the_child(start):
+    def job():
+        rest = hangdoctor.idle()
+        if not os.fork():
+            with rest:
+                hangdoctor.progress(1)
+                print(os.getpid(), flush=True)
+                time.sleep(1000)
+        os.wait()
+
+    job = start(job, launcher=None)
+    pid = int(job.wait_for(lambda: job.stdout))
+    (child,) = (p for snapshot in read_folder(job.journals) for p in snapshot.processes if p.pid == pid)
+    assert [phase.name for phase in child.phases] == ["idle"]

@@ -129,12 +129,14 @@ def test_dead_jobs_are_bounded_by_count_age_and_size():
     assert remaining() == {huge}
 
 
-def test_only_journals_of_jobs_that_have_ended_are_deleted():
+@pytest.mark.parametrize("grows", [False, True])
+def test_only_journals_of_jobs_that_have_ended_are_deleted(grows):
     starting, with_notes = dead_job(1, 0, size=0), dead_job(2, 0)
     (with_notes / "notes.txt").touch()
     renamed = dead_job(3, 0).rename(starting.with_name("saved"))
     program = (
-        "from hangdoctor.agent import membership, startup; startup.boot(); print(membership.open_journal().folder)"
+        "from hangdoctor.agent import membership, startup; startup.boot(); own = membership.open_journal(); "
+        f"assert not {grows} or own.grow(); print(own.folder)"
     )
     with subprocess.Popen([sys.executable, "-uc", f"{program}; input()"], stdin=-1, stdout=-1, text=True) as process:
         stopped = Path(process.stdout.readline().strip())  # with no coordinator and no heartbeat

@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from hangdoctor.agent import _core, foreign, guard, identity, membership, session
 from hangdoctor.agent.loop_lag import LoopLag
 from hangdoctor.agent.session import encode
 from hangdoctor.journal.layout import BOARD_NOTES
 from hangdoctor.journal.options import seconds
+
+Span = AbstractContextManager[None]
 
 _REMEMBERED_PHASES = 256
 _MAX_TEXT = 64
@@ -20,12 +22,13 @@ _LONGEST_SHUTDOWN_NS = 120_000_000_000
 _IDLE = b'"name":"idle","idle":true'
 
 _is_traced: Callable[[], bool] = bool
+_compiler: Any = None
 
 
 def follow_compiler(compiler: ModuleType) -> None:
-    """Without the agent a mark vanishes from a compiled graph, so with it the mark must not break one."""
-    global _is_traced
-    _is_traced = getattr(compiler, "is_dynamo_compiling", bool)
+    """Graphs must be what they are without the agent: a count or a note vanishes from one, and a span breaks it."""
+    global _compiler, _is_traced
+    _compiler, _is_traced = compiler, getattr(compiler, "is_dynamo_compiling", bool)
 
 
 def _number(value: Any) -> int | float | None:
@@ -42,6 +45,14 @@ def _fact(value: object) -> object:
     if not isinstance(number, int | float):
         return f"<{type(value).__name__}>"
     return number if abs(number) < _MAX_COUNT else "nan" if number != number else "huge"
+
+
+def _budget(timeout: object) -> float | None:
+    try:
+        return None if timeout is None else seconds("a phase's timeout", _fact(timeout))
+    except ValueError as error:
+        guard.warn(str(error))
+        return None
 
 
 class Marks:
@@ -100,26 +111,23 @@ class Marks:
         elif self._reports():
             _core.progress(int(counts[0] or 0), int(counts[1] or 0) if self._is_counting else -1)
 
-    def phase(self, name: object, timeout: object) -> AbstractContextManager[None]:
+    def phase(self, name: object, timeout: object) -> Span:
         if _is_traced():
-            return nullcontext()
+            return cast(Span, _compiler.disable(self.phase)(name, timeout))
         is_plain = type(name) is str and (timeout is None or type(timeout) in (int, float))
         if is_plain and (facts := self._phases.get((name, timeout))):
             return _core.span(facts)
-        budget = None
-        try:
-            budget = None if timeout is None else seconds("a phase's timeout", timeout)
-        except ValueError as error:
-            guard.warn(str(error))
-        self._reports()
-        facts = encode({"name": str(name)[:_MAX_TEXT], "timeout_s": budget})[1:-1].encode()
-        if is_plain and len(str(name)) <= _MAX_TEXT and len(self._phases) < _REMEMBERED_PHASES:
-            self._phases[name, timeout] = facts
-        return _core.span(facts)
+        with guard.guarded():
+            self._reports()
+            facts = encode({"name": str(name)[:_MAX_TEXT], "timeout_s": _budget(timeout)})[1:-1].encode()
+            if is_plain and len(str(name)) <= _MAX_TEXT and len(self._phases) < _REMEMBERED_PHASES:
+                self._phases[name, timeout] = facts
+            return _core.span(facts)
+        return nullcontext()
 
-    def idle(self) -> AbstractContextManager[None]:
+    def idle(self) -> Span:
         if _is_traced():
-            return nullcontext()
+            return cast(Span, _compiler.disable(self.idle)())
         if not self._has_reported:
             membership.take_part()
         return _core.span(_IDLE)

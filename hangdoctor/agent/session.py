@@ -58,6 +58,7 @@ class Session:
         self.tried_to_grow = True
         fd = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW)
         try:
+            ownership.claim(fd)  # the new mapping replaces the one that held the lock
             _core.grow(fd)
         except OSError as error:
             guard.warn(f"no room for a journal in {self.folder} ({error.strerror}); set {places.ROOT_VARIABLE}")

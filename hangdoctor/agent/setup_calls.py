@@ -66,6 +66,8 @@ def _end(call: Call, error: BaseException | None) -> None:
 def _rendezvous(init_method: object, store: object) -> str:
     """The port or file at which ranks meet. Not the host, which each rank may spell its own way."""
     if store is not None:
+        while type(store).__name__ == "PrefixStore":
+            store = getattr(store, "underlying_store", None)
         return str(getattr(store, "port", None) or getattr(store, "path", ""))[-120:]
     address = str(init_method or "env://").partition("?")[0]
     if address.startswith("env://"):

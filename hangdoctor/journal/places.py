@@ -10,7 +10,7 @@ ERROR_LOG_VARIABLE = "HANGDOCTOR_ERROR_LOG"
 OF_THE_MACHINE = ".machine"  # beside that log, for errors that a full disk or a missing module could explain
 
 JOURNAL = ".journal"
-STACKS = ".stacks"  # faulthandler's output, on request
+STACKS = ".stacks"  # in faulthandler's format, on request
 ANSWER = ".answer"  # thread names, on request
 TASKS = ".tasks"  # asyncio's tasks, on request
 DIAGNOSIS = ".diagnosis"  # for on_diagnosis

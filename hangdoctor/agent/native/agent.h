@@ -76,7 +76,7 @@ struct wrapper {
     uint32_t name_id, flags;
     unsigned name_epoch;
 };
-extern PyTypeObject wrapper_type;
+int wrapper_init(void);
 struct wrapper *new_wrapper(PyObject *original, PyObject *owner, vectorcallfunc call);
 PyObject *make_hook(PyObject *module, PyObject *args);
 PyObject *set_method(PyObject *module, PyObject *args);
@@ -134,6 +134,7 @@ void counters_sample(void); /* no GIL */
 extern PyTypeObject span_type;
 PyObject *make_span(PyObject *module, PyObject *facts);
 PyObject *post_plain_note(PyObject *module, PyObject *facts);
+void publish_spans(void);
 void credit_thread(void);
 void forget_marks(void);
 

@@ -22,10 +22,13 @@ static inline running_frame *caller_of(running_frame *frame) { return first_comp
 static inline running_frame *any_caller_of(running_frame *frame) { return frame->previous; }
 static inline int instruction_of(running_frame *frame) { return _PyInterpreterFrame_LASTI(frame) * 2; }
 #if PY_VERSION_HEX >= 0x030D0000
+static inline bool is_set_up(PyThreadState *thread) { return thread; }
 static inline running_frame *innermost_frame(PyThreadState *thread) { return first_complete(thread->current_frame); }
 static inline PyCodeObject *code_of(running_frame *frame) { return _PyFrame_GetCode(frame); }
 static inline uint64_t place_of(running_frame *frame) { return (uintptr_t)frame->instr_ptr; }
 #else
+/* A thread that C has started joins the list, without the GIL, before its state is filled in. */
+static inline bool is_set_up(PyThreadState *thread) { return OBSERVE(thread->cframe); }
 static inline running_frame *innermost_frame(PyThreadState *thread) { return first_complete(thread->cframe->current_frame); }
 static inline PyCodeObject *code_of(running_frame *frame) { return frame->f_code; }
 static inline uint64_t place_of(running_frame *frame) { return (uintptr_t)frame->prev_instr; }
@@ -40,6 +43,7 @@ static inline void *borrowed(void *object) {
     return object;
 }
 
+static inline bool is_set_up(PyThreadState *thread) { return thread; }
 static inline running_frame *frame_of_object(PyFrameObject *object) { return object; }
 static inline running_frame *caller_of(running_frame *frame) { return borrowed(PyFrame_GetBack(frame)); }
 static inline running_frame *innermost_frame(PyThreadState *thread) { return borrowed(PyThreadState_GetFrame(thread)); }

@@ -1,4 +1,4 @@
-/* Phases and notes, which a job makes at every step. They are posted as JSON, without running any Python. */
+/* Phases and notes, which a job makes at every step. They are posted as JSON that is written here, for speed. */
 #include "agent.h"
 
 #include <math.h>
@@ -60,7 +60,7 @@ static void add_span(struct json *json, const struct span *span) {
 }
 
 /* The newest that fit. */
-static void publish_spans(void) {
+void publish_spans(void) {
     struct json json;
     struct span *first = newest;
     for (int shown = 1; first && first->earlier && shown < SHOWN_SPANS; shown++) first = first->earlier;
@@ -117,6 +117,14 @@ static PyObject *span_exit(struct span *span, PyObject *const *Py_UNUSED(args), 
     Py_RETURN_NONE;
 }
 
+/* A copy may land in a process that has no agent. */
+static PyObject *span_reduce(PyObject *Py_UNUSED(span), PyObject *Py_UNUSED(args)) {
+    PyObject *contextlib = PyImport_ImportModule("contextlib");
+    PyObject *nothing = contextlib ? PyObject_GetAttrString(contextlib, "nullcontext") : NULL;
+    Py_XDECREF(contextlib);
+    return nothing ? Py_BuildValue("N()", nothing) : NULL;
+}
+
 static void span_dealloc(struct span *span) {
     Py_DECREF(span->facts);
     PyObject_Free(span);
@@ -129,6 +137,7 @@ PyTypeObject span_type = {
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = (destructor)span_dealloc,
     .tp_methods = (PyMethodDef[]){{"__enter__", (PyCFunction)span_enter, METH_NOARGS, NULL},
+                                  {"__reduce__", span_reduce, METH_NOARGS, NULL},
                                   {"__exit__", (PyCFunction)(void (*)(void))span_exit, METH_FASTCALL, NULL}, {0}},
 };
 

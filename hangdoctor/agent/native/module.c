@@ -1,4 +1,4 @@
-/* hangdoctor.agent._core: what Python may ask of the C core. _core.pyi documents each function. */
+/* hangdoctor.agent._core: what Python may ask of the C core. _core.pyi has the signatures. */
 #include "agent.h"
 
 #include <pthread.h>
@@ -88,7 +88,9 @@ FUNCTION(open) {
 FUNCTION(grow) {
     int fd;
     if (!PyArg_ParseTuple(args, "i", &fd)) return NULL;
-    return none_or_errno(journal_is_open() ? journal_grow(fd) : EINVAL);
+    int error = journal_is_open() ? journal_grow(fd) : EINVAL;
+    if (!error) publish_spans(); /* a forked child may be in one already */
+    return none_or_errno(error);
 }
 
 FUNCTION(start_pulse) {
@@ -125,7 +127,7 @@ FUNCTION(intern) {
 FUNCTION(site) {
     (void)args;
     uint32_t site = 0, digest;
-    if (journal_is_grown() && site_of(NULL, &site, &digest)) return NULL;
+    if (site_of(NULL, &site, &digest)) return NULL;
     return PyLong_FromUnsignedLong(site);
 }
 
@@ -203,6 +205,6 @@ static PyMethodDef functions[] = {
 PyMODINIT_FUNC PyInit__core(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hangdoctor.agent._core", .m_size = -1,
                                      .m_methods = functions};
-    if (PyType_Ready(&wrapper_type) || PyType_Ready(&span_type) || tap_init() || arguments_init()) return NULL;
+    if (wrapper_init() || PyType_Ready(&span_type) || tap_init() || arguments_init()) return NULL;
     return PyModule_Create(&definition);
 }

@@ -2,9 +2,12 @@
    for each frame; this holds it only while it notes where the frames are. */
 #include "frames.h"
 
+#include <sched.h>
+
 #define MAX_THREADS 512
 #define MAX_FRAMES 100
 #define MAX_NAME 500
+#define MAX_YIELDS 100
 
 /* With no file, it begins the stack of `thread`. */
 struct place { PyObject *file, *function; unsigned long thread; int line; };
@@ -13,8 +16,9 @@ struct output { int fd, error; size_t size; char bytes[32 * 1024]; };
 static size_t note_places(struct place *places) {
     size_t count = 0;
     PyThreadState *own = PyThreadState_Get(), *thread = PyInterpreterState_ThreadHead(own->interp);
+    for (int yields = 0; !is_set_up(thread) && yields < MAX_YIELDS; yields++) sched_yield();
     for (int threads = 0; thread && threads < MAX_THREADS; thread = PyThreadState_Next(thread), threads++) {
-        if (thread == own) continue;
+        if (thread == own || !is_set_up(thread)) continue;
         places[count++] = (struct place){.thread = thread->thread_id};
         running_frame *frame = innermost_frame(thread);
         for (int depth = 0; frame && depth < MAX_FRAMES; frame = caller_of(frame), depth++) {

@@ -48,7 +48,7 @@ static PyObject *wrapper_class(struct wrapper *self, void *unused) {
     return Py_NewRef((PyObject *)Py_TYPE(passes ? self->original : (PyObject *)self));
 }
 
-PyTypeObject wrapper_type = {
+static PyTypeObject wrapper_type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "hangdoctor.Wrapper",
     .tp_basicsize = sizeof(struct wrapper),
@@ -68,8 +68,21 @@ PyTypeObject wrapper_type = {
                                  {"__class__", (getter)wrapper_class, NULL, NULL, NULL}, {0}},
 };
 
+/* For a function such as os._exit, which gets no `self` when a class holds it. */
+static PyTypeObject unbinding_type;
+
+int wrapper_init(void) {
+    if (!unbinding_type.tp_name) {
+        unbinding_type = wrapper_type;
+        unbinding_type.tp_descr_get = NULL;
+        unbinding_type.tp_flags &= ~Py_TPFLAGS_METHOD_DESCRIPTOR;
+    }
+    return PyType_Ready(&wrapper_type) || PyType_Ready(&unbinding_type);
+}
+
 struct wrapper *new_wrapper(PyObject *original, PyObject *owner, vectorcallfunc call) {
-    struct wrapper *self = (struct wrapper *)wrapper_type.tp_alloc(&wrapper_type, 0);
+    PyTypeObject *type = owner || Py_TYPE(original)->tp_descr_get ? &wrapper_type : &unbinding_type;
+    struct wrapper *self = (struct wrapper *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->vectorcall = call;
     self->original = Py_NewRef(original);

@@ -32,7 +32,13 @@ static int back_with_file(int fd, size_t size) {
     int error;
     while ((error = posix_fallocate(fd, 0, (off_t)size)) == EINTR) {}
     if (error) return error;
-    return mmap(journal, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED ? errno : 0;
+    /* Not MAP_FIXED, which leaves a hole if the file system refuses. */
+    void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (mapped == MAP_FAILED) return errno;
+    if (mremap(mapped, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, journal) != MAP_FAILED) return 0;
+    error = errno;
+    munmap(mapped, size);
+    return error;
 }
 
 static void *map_private(int flags) {

@@ -1,7 +1,4 @@
-"""What each process is, and when it is meant to end. Ranks get their numbers from torch.distributed.
-
-The workers' wrapper is left alone: it is a Ray actor, and Ray offers only those methods that are plain functions.
-"""
+"""What each process is, and when it is meant to end. Ranks get their numbers from torch.distributed."""
 
 from hangdoctor.plugin import identify, stopping
 from hangdoctor_plugins.lmdeploy.description import ENGINE, early_hook, hook

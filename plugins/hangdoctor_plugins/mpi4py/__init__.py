@@ -14,6 +14,7 @@ plugin = Plugin("mpi4py", idle=["mpi4py/futures/_core.py:server_exec > mpi4py/fu
 _MODULE = "mpi4py.MPI"
 _groups: dict[int, Group] = {}
 _made: Counter[tuple[int, ...]] = Counter()
+_probed: set[tuple[int, int, int]] = set()
 
 
 def _mpi() -> Any:
@@ -62,10 +63,24 @@ def _call(comm: Any, name: str, buffer: Any = None, peer: int | None = None, tag
             call.work = result
 
 
+def _receive(self: Any, source: int, tag: int) -> Around:
+    if _probed and (link := (self.py2f(), source, max(tag, 0))) in _probed:
+        _probed.discard(link)
+    else:
+        yield from _call(self, "recv", peer=source, tag=tag)
+
+
+def _probe(self: Any, source: int, tag: int) -> Around:
+    """It waits as a receive does, and is recorded in place of the one that then takes its message."""
+    yield from _receive(self, source, tag)
+    if source >= 0:
+        _probed.add((self.py2f(), source, max(tag, 0)))
+
+
 def _exchange(self: Any, dest: int, sendtag: int, source: int, recvtag: int) -> Around:
     for _ in _call(self, "send", peer=dest, tag=sendtag):
         pass
-    yield from _call(self, "recv", peer=source, tag=recvtag)
+    yield from _receive(self, source, recvtag)
 
 
 def _make(self: Any) -> Around:
@@ -122,10 +137,8 @@ _HOOKS: dict[str, Callable[..., Around | None]] = {
     "Comm.Send Comm.send Comm.Ssend Comm.ssend Comm.Bsend Comm.bsend Comm.Isend Comm.isend Comm.Issend Comm.issend": (
         lambda self, dest, tag: _call(self, "send", peer=dest, tag=tag)
     ),
-    # A probe waits as a receive does.
-    "Comm.Recv Comm.recv Comm.Irecv Comm.irecv Comm.Probe Comm.probe Comm.Mprobe Comm.mprobe": (
-        lambda self, source, tag: _call(self, "recv", peer=source, tag=tag)
-    ),
+    "Comm.Recv Comm.recv Comm.Irecv Comm.irecv Comm.Mprobe Comm.mprobe": _receive,
+    "Comm.Probe Comm.probe": _probe,
     "Comm.Sendrecv Comm.sendrecv Comm.Sendrecv_replace": _exchange,
     "Comm.Dup Comm.Clone Comm.Create Comm.Split Comm.Split_type Intracomm.Create_cart": _make,
     "Intracomm.Create_group": _make_among_members,
