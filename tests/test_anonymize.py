@@ -1,5 +1,6 @@
 """`--anonymize` hides who and where, and keeps the verdict."""
 
+import os
 import zipfile
 
 import msgspec
@@ -59,6 +60,13 @@ def test_a_name_has_one_alias_everywhere_and_the_copy_keeps_its_own_output(tmp_p
     assert f"[32m{odd.partition('.')[0]}\x1b" in output and f"{copy.ras.silent[0].node}<0>" in output
     assert copy.ras.silent[0].node != copy.processes[0].environment["MASTER_ADDR"] and "another job" not in output
     assert copy.source_text(next(iter(copy.processes[0].sites.values()))[0]).startswith("connect(")
+
+
+def test_bundle_that_is_named_and_skipped_adds_no_output(tmp_path):
+    named = save(tmp_path / "earlier.zip", CASES["deadlock"](), "of another job"), save(tmp_path / "b.zip", personal())
+    os.utime(named[0], (1e9, 1e9))
+    assert invoke("report", *named, "-o", tmp_path / "copy.zip").exit_code == 0
+    assert "another job" not in read_job_output(tmp_path / "copy.zip")
 
 
 @pytest.mark.parametrize("case", SMALL_CASES)

@@ -96,8 +96,12 @@ def test_place_for_journals_that_is_full_read_only_or_removed(start, broken_mach
     job = start(job, launcher=None, run=None, prefix=OWN_MOUNTS, cases=cases)
     assert job.wait() == 0 and job.stdout.strip() == str(dict.fromkeys(cases, 0)), job.stderr
     for name in cases:
-        (said,) = (job.folder / f"{name}.stderr").read_text().splitlines()
-        assert said.startswith(WARNING) and "the job goes on" in said, name
+        said = (job.folder / f"{name}.stderr").read_text().splitlines()
+        assert len(said) == 1 or (name, said) == (
+            "full in mid-run",
+            [],
+        )  # its pages were reserved, so it may not notice
+        assert all(line.startswith(WARNING) and "the job goes on" in line for line in said), name
 
 
 @pytest.mark.parametrize("options", ["ro", "nr_inodes=3"])

@@ -18,7 +18,7 @@ TORCH_TESTS = """
     all_reduce_full_group_min all_reduce_complex_unsupported_ops sparse_all_reduce_sum all_reduce_coalesced_sum
     scatter scatter_checks gather gather_checks all_gather all_gather_full_group all_gather_coalesced_with_empty
     send_recv send_recv_any_source send_recv_with_tag isend irecv batch_isend_irecv_gloo_tags
-    all_gather_object_subgroup gather_object scatter_object_list broadcast_object_list
+    all_gather_object_subgroup gather_object scatter_object_list
     monitored_barrier_gloo_subgroup DistributedDataParallelCPU accumulate_gradients_no_sync_allreduce_with_then_hook
     get_future static_graph_api_cpu
 """

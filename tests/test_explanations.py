@@ -195,7 +195,7 @@ def both_verdicts(job):
         ("full_shm", r"no space left in /dev/shm.*--shm-size"),
     ],
 )
-def test_why(start, tmp_path, how, said):
+def test_why(start, tmp_path, broken_machine, how, said):
     mounts = how in ("dead_file_server", "full_shm")
     if mounts:
         needs(*OWN_MOUNTS, "test", "-w", "/dev/fuse" if how == "dead_file_server" else "/dev/shm")
@@ -209,7 +209,7 @@ def test_why(start, tmp_path, how, said):
         assert "may only be late" not in verdict or how in ("long_rollout", "thrashing", "torch_compile"), verdict
 
 
-def test_rank_that_waits_for_the_file_lock_of_a_stuck_peer_is_its_victim(start):
+def test_rank_that_waits_for_the_file_lock_of_a_stuck_peer_is_its_victim(start, broken_machine):
     def job(rank):
         with open("cache.lock", "w") as lock:
             if rank == 1:
@@ -245,7 +245,7 @@ def own_cgroup(controller, limits):
         folder.rmdir()
 
 
-def test_cpu_throttling(start):
+def test_cpu_throttling(start, broken_machine):
     def job(rank, cgroup):
         steps(9)
         ready(rank)

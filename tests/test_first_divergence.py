@@ -11,7 +11,10 @@ from support.jobs import lines, words
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.journal import layout
+from hangdoctor.model.operations import Group, Operation
+from hangdoctor.model.snapshot import Note, Process, Snapshot
 
 
 def sync():
@@ -192,3 +195,32 @@ def test_call_under_a_condition_inside_the_loop_is_no_uneven_batch_count(start):
 
     said = words(start(job, 2).finding("mismatch", []))
     assert "under `if step - last_saved == 9`" in said and "left the loop" not in said
+
+
+@pytest.mark.parametrize(("short_at", "is_told"), [(10, False), (30, True)])
+def test_short_batch_gets_nobody_blamed_for_a_dead_link(short_at, is_told):
+    def rank(number):
+        at = [10**18 + step * 10**9 for step in range(201)]
+        process = Process(number + 1, at[200], role="rank", rank=number, world_size=4, heartbeat_ns=at[200])
+        process.groups = [Group(1, "0", (0, 1, 2, 3), issued=30)]
+        for step in range(1, 31):
+            batch = 17 if (number, step) == (3, short_at) else 32
+            process.notes.append(Note(at[step] - 1, {"batch": batch}, serial=step))
+            process.operations.append(
+                Operation("all_reduce", 1, step, "finished" if step < 30 else "blocked", at[step])
+            )
+        return process
+
+    (finding,) = diagnose(Snapshot([rank(number) for number in range(4)])).findings
+    assert (finding.kind, finding.culprits, "on batch" in finding.headline) == ("transport", [], is_told)
+
+
+def test_rank_of_an_adapter_is_no_condition_on_the_process(start):
+    def job(rank):
+        lora_rank = 8 * rank
+        if lora_rank > 0:
+            dist.barrier()
+        else:
+            dist.all_reduce(torch.ones(1))
+
+    start(job, 2).finding("mismatch", [])

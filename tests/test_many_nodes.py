@@ -1,5 +1,6 @@
 """Real multi-node torchrun across network namespaces."""
 
+import contextlib
 import glob
 import os
 import signal
@@ -49,11 +50,11 @@ def test_killed_node(tmp_path, join):
 def test_joining_node_killed(tmp_path, join):
     cluster = Cluster(tmp_path, (1, 1, 1)).start(steady, join).settle()
     cluster.nodes[0].kill()
-    finding = sole_finding(cluster.diagnosis(node=2), "exited", [0])
+    # The directory outlives the first node, so the last takes over. The store does not, so each speaks for itself.
+    finding = sole_finding(cluster.diagnosis(node=2), *(("exited", [0]) if join == "directory" else ("undecided", [])))
     for node in cluster.nodes[1:]:
         node.process.wait(60)
-    # The directory outlives the first node, so the last takes over. The store does not, so each speaks for itself.
-    assert finding.confidence == ("likely" if join == "directory" else "possible")
+    assert "the processes of node node0 (rank 0) are gone" in finding.headline
     assert len(cluster.nodes[1].bundles) == (join == "store")
     kept = [path for node in cluster.nodes[1:] for path in node.parts or node.bundles]
     assert sole_finding(analyze(*kept), "exited", [0]).confidence == "likely"
@@ -92,6 +93,31 @@ def test_dead_coordinator_is_no_dead_node(tmp_path):
     assert not cluster.nodes[0].bundles
     finding = sole_finding(cluster.go().diagnosis(), "undecided", [])
     assert "only its coordinator was lost" in words(finding)
+
+
+def test_node_whose_ranks_are_all_stopped(tmp_path):
+    cluster = Cluster(tmp_path, (1, 1)).start(steady, "directory").settle()
+    (rank,) = (p for p in cluster.nodes[1].processes() if "LOCAL_RANK" in p.environ() and "job.py" in p.cmdline()[-1])
+    rank.suspend()
+    sole_finding(cluster.diagnosis(), "frozen", [1])
+
+
+def checkpoints_on_rank_1(rank):
+    steps_until_go(rank)
+    with hangdoctor.phase("checkpoint", timeout=600) if rank else contextlib.nullcontext():
+        while rank and not os.path.exists("../go-again"):
+            time.sleep(0.1)
+    steps(3)
+
+
+def test_node_that_goes_unheard_during_its_checkpoint_gets_no_job_killed(tmp_path):
+    cluster = Cluster(tmp_path, (1, 1)).start(checkpoints_on_rank_1, "directory", run=["--on-hang=kill"]).settle()
+    cluster.nodes[1].signal_all(signal.SIGSTOP, naming="cli.coordinate")
+    cluster.go()
+    time.sleep(15)
+    cluster.nodes[1].signal_all(signal.SIGCONT, naming="cli.coordinate")
+    (tmp_path / "go-again").touch()
+    assert cluster.wait() == [0, 0] and not cluster.said()
 
 
 def pauses_and_finishes(rank):

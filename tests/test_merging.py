@@ -21,7 +21,7 @@ from hangdoctor.bundle.trimming import keep_latest
 from hangdoctor.model.blame import Blame
 from hangdoctor.model.code import Frame, RaisedError, Stack
 from hangdoctor.model.nodes import Silence
-from hangdoctor.model.operations import Operation
+from hangdoctor.model.operations import Group, Operation
 from hangdoctor.model.progress import Progress
 from hangdoctor.model.snapshot import Ending, Gap, Patience, Process, Snapshot
 from hangdoctor.reports.terminal import render_report
@@ -197,3 +197,21 @@ def test_order_of_deaths_decides_only_where_the_clocks_can_tell_it(ends, has_his
     (finding,) = diagnose(dead_job(ends, skew_ns, has_history)).findings
     assert (finding.kind, finding.culprits) == ("exited", culprits)
     assert ("cannot tell which process ended first" in finding.evidence[0]) == (not culprits)
+
+
+@pytest.mark.parametrize("state", ["finished", "blocked"])
+def test_rank_that_arrives_between_two_nodes_parts_is_no_hang(state):
+    def node(rank, observed_s, state, entered_s):
+        process = Process(rank + 1, START_NS + int(observed_s * SECOND), f"n{rank}", role="rank", rank=rank)
+        process.world_size, process.heartbeat_ns = 2, process.observed_ns
+        process.groups = [Group(1, "default", (0, 1), "0", issued=21)]
+        past = [START_NS + (step - 21) * SECOND for step in range(1, 21)]
+        process.operations = [Operation("all_reduce", 1, seq, "finished", at) for seq, at in enumerate(past, 1)]
+        process.operations.append(Operation("all_reduce", 1, 21, state, START_NS + int(entered_s * SECOND)))
+        for op in process.operations:
+            op.finished_ns = op.entered_ns + 10**6 if op.state == "finished" else 0
+        return Snapshot([process], Patience(15, True, counting_from_ns=START_NS - 500 * SECOND))
+
+    waiter = node(0, 100, "blocked", 0)
+    assert gist(merge([waiter, node(1, 100.8, state, 100.3)])) == ("healthy", [])
+    assert gist(merge([waiter, node(1, 100.8, "blocked", 0.1)]))[1] == [("transport", [], [0, 1])]

@@ -52,6 +52,8 @@ def _issue_ticket(current: session.Session, join: str) -> dict[str, str]:
     job_id = chosen.pop("job_id", f"{machine}-{os.path.basename(current.folder)}-{os.stat(current.folder).st_ino}")
     if chosen.get("join") == "auto":
         del chosen["join"]
+    elif "/" in chosen.get("join", "") and "://" not in chosen["join"]:  # a bare path is for a launcher's nodes
+        chosen["join"] = f"file://{os.path.abspath(chosen['join'])}"
     earlier = current.facts.get("options")
     meeting = checked(join=chosen.get("join", join), job_id=job_id)
     current.describe(options={**earlier, **meeting} if isinstance(earlier, dict) else meeting)

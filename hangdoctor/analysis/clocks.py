@@ -16,9 +16,8 @@ from msgspec import Struct
 from msgspec.structs import fields, replace
 
 from hangdoctor.analysis.device_state import GroupKeys
-from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.model.hardware import Gpu
-from hangdoctor.model.operations import POINT_TO_POINT, Operation
+from hangdoctor.model.operations import POINT_TO_POINT, Operation, needs_everyone
 from hangdoctor.model.snapshot import Process, Snapshot
 
 _Timed = TypeVar("_Timed", bound=Struct)

@@ -34,15 +34,25 @@ def _next_call(rank: Rank, group: SharedGroup, note: Note) -> int:
     return 1 + max((seq for seq, op in calls.items() if op.entered_ns < note.at_ns), default=0)
 
 
-def _first_difference(ranks: list[Rank]) -> Iterator[Decision]:
+def _came_together(ranks: list[Rank], group: SharedGroup | None, fact: str, later: list[dict[int, Note]]) -> bool:
+    """At their last common step they agreed on it again, and stood at one position. So the difference did no harm."""
+    notes = next((notes for notes in reversed(later) if fact in notes[ranks[0].number].facts), None)
+    if notes is None or len({repr(note.facts[fact]) for note in notes.values()}) > 1:
+        return False
+    return not group or len({_next_call(rank, group, notes[rank.number]) for rank in ranks}) == 1
+
+
+def _first_difference(ranks: list[Rank], group: SharedGroup | None) -> Iterator[Decision]:
     steps = {rank.number: _by_step(rank) for rank in ranks}
+    common = (key for key in steps[ranks[0].number] if all(key in own for own in steps.values()))
+    in_order = [{number: own[key] for number, own in steps.items()} for key in common]
     agreed: dict[str, int] = {}
-    for key in (key for key in steps[ranks[0].number] if all(key in own for own in steps.values())):
-        notes = {number: own[key] for number, own in steps.items()}
+    for index, notes in enumerate(in_order):
         first = notes[ranks[0].number]
         for fact in first.facts:
             sides = signatures.sides_by({number: repr(note.facts[fact]) for number, note in notes.items()})
-            if len(sides) > 1 and agreed.get(fact, 0) >= _AGREED_STEPS:
+            is_new = len(sides) > 1 and agreed.get(fact, 0) >= _AGREED_STEPS
+            if is_new and not _came_together(ranks, group, fact, in_order[index + 1 :]):
                 yield Decision(first.facts.get("step", first.serial), fact, notes, sides, agreed[fact])
             # A fact that has differed is each rank's own, as a loss is.
             agreed[fact] = agreed.get(fact, 0) + 1 if len(sides) == 1 else -(1 << 30)
@@ -52,7 +62,7 @@ def add_to(draft: Draft, job: Job) -> None:
     group = draft.group
     numbers = group.members if group else draft.involved
     ranks = [job.ranks[number] for number in sorted(numbers) if number in job.ranks and job.ranks[number].process.notes]
-    decision = next(_first_difference(ranks), None) if draft.kind in _KINDS and len(ranks) > 1 else None
+    decision = next(_first_difference(ranks, group), None) if draft.kind in _KINDS and len(ranks) > 1 else None
     if decision is None:
         return
     positions = {_next_call(rank, group, decision.notes[rank.number]) for rank in ranks} if group else {0}
@@ -81,6 +91,7 @@ def add_to(draft: Draft, job: Job) -> None:
     must_agree = must_agree and not any(rank.process.left_out for rank in ranks)  # it may have differed before
     if (
         not draft.culprits
+        and draft.kind != "transport"
         and must_agree
         and len(ranks) == len(numbers)
         and (odd := signatures.minority(decision.sides))

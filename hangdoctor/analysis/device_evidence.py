@@ -8,6 +8,7 @@ from hangdoctor.analysis.device_state import standstills
 from hangdoctor.analysis.drafts import Calls, Draft
 from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Job, Rank
+from hangdoctor.analysis.rules.transport import NOBODY_IS_BLAMED
 from hangdoctor.model.operations import Operation
 from hangdoctor.model.ranges import name_ranks
 
@@ -48,7 +49,8 @@ def add_to(draft: Draft, graph: WaitGraph) -> None:
     first = [wait for wait in waits if any(wait.call is calls.get(wait.rank.number) for calls in draft.divergences)]
     if draft.kind == "transport" and any(wait.is_in_replay for wait in first):
         draft.kind, draft.confidence = "undecided", "possible"
-        draft.evidence[0] = "A replay shows only as a whole, so one rank's stuck kernel looks the same as a stuck link."
+        unclear = "A replay shows only as a whole, so one rank's stuck kernel looks the same as a stuck link."
+        draft.evidence = [unclear if line == NOBODY_IS_BLAMED else line for line in draft.evidence]
         draft.advice.insert(0, "Rerun without CUDA graphs, and the markers will tell which.")
     if creating := {wait.rank.number for wait in waits if wait.may_create_communicator}:
         draft.evidence.append(

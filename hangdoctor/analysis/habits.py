@@ -17,7 +17,8 @@ _GAVE_UP = ("TimeoutError", "Empty", "EOFError", "BrokenPipeError", "ConnectionR
 _REPEATS = 3
 _CONTEXT = 16
 _RANK_TEST = re.compile(
-    r"(?i)(?<![a-z])rank|is_(local_|world_)?(main|master|primary|process_zero|driver)"
+    r"(?i)(?<![a-z])(?<!lora_)(?<!low_)(?<!matrix_)rank(?!ing|e[dr])"  # not the rank of a matrix
+    r"|is_(local_|world_)?(main|master|primary|process_zero|driver)"
     r"|(?<![\w.])(r|rk|me|my_?id) [!=]= \d"
 )
 

@@ -19,6 +19,7 @@ from hangdoctor.model.snapshot import Process, Snapshot, is_side_thread
 Site = tuple[tuple[str, int, str], ...]
 """A call site in a form that is equal on every rank that called from there."""
 _SITE_DEPTH = 6  # as deep as the taps record
+_PARTS_APART_NS = 60 * 10**9  # nodes are not looked at in one instant
 _WATCHDOG_LEAD_S = 15.0
 _PIDS_OF_A_HOST = 1 << 32
 
@@ -314,7 +315,8 @@ class Job:
 
     def age_s(self, rank: Rank, since_ns: int) -> float:
         counted_from = self._counting_from_ns.get(rank.process.host, self.snapshot.patience.counting_from_ns)
-        if since_ns > rank.process.observed_ns and counted_from:  # the clock was set back
+        spread_ns = _PARTS_APART_NS if self.snapshot.nodes else 0
+        if since_ns > rank.process.observed_ns + spread_ns and counted_from:  # the clock was set back
             since_ns = counted_from
         return max(0.0, (rank.now_ns - max(since_ns, counted_from)) / 1e9)
 

@@ -7,7 +7,6 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from hangdoctor.model.operations import UNNAMED, Operation, Tensor
-from hangdoctor.model.operations import needs_everyone as needs_everyone
 
 _FAMILIES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")

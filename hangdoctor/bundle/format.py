@@ -5,7 +5,7 @@ from msgspec import Struct
 FORMAT = "hangdoctor-bundle"
 VERSION = 2
 UNPACKED_VERSION = 1
-"""A bundle with no packs is still written as this, so that earlier releases open it."""
+"""A bundle with no packs is still written as this, which is plain JSON throughout."""
 
 MANIFEST = "manifest.json"
 SNAPSHOT = "snapshot.json"
@@ -14,6 +14,9 @@ PACKS = "packs/"
 DIAGNOSIS = "diagnosis.json"
 SUMMARY = "summary.txt"
 OUTPUT = "output.txt"
+
+PARTS_FOLDER = "parts"
+"""Beside the bundles, for what each node keeps of a joint one."""
 
 
 class Manifest(Struct):

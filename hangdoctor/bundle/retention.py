@@ -22,7 +22,6 @@ INCIDENT_S = 300
 QUIET_S = 3600
 """An incident that comes after this much quiet is a first: in a crash loop, it is the one that shows the cause."""
 
-_PARTS = "parts"
 _NAME = re.compile(r"(?P<job>.+)-(?P<time>\d{8}-\d{6})(-\d+)?\.zip", re.ASCII)
 _MOST_HELD = 64
 
@@ -67,7 +66,7 @@ def _incidents(paths: Iterable[Path]) -> dict[str, list[_Incident]]:
     for path in paths:
         if named := _NAME.fullmatch(path.name):
             with contextlib.suppress(ValueError, OverflowError):
-                job = "" if path.parent.name == _PARTS else named["job"]
+                job = "" if path.parent.name == format.PARTS_FOLDER else named["job"]
                 dated.append((datetime.strptime(named["time"], "%Y%m%d-%H%M%S").timestamp(), job, path))
     jobs: dict[str, list[_Incident]] = defaultdict(list)
     for at, job, path in sorted(dated):

@@ -56,7 +56,7 @@ def _job_output(paths: Sequence[Path], snapshot: Snapshot) -> str:
     for path in paths:
         for bundle in sorted(path.glob("*.zip")) if path.is_dir() else filter(Path.is_file, [path]):
             with contextlib.suppress(InputError, OSError):  # it is some other kind of input
-                if bundle == path or belongs(bundle):
+                if belongs(bundle):
                     outputs.append(read_job_output(bundle))
     return "\n".join(filter(None, outputs))
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.bundle.format import PARTS_FOLDER
 from hangdoctor.collectors.deadline import gather, wait_until
 from hangdoctor.collectors.output_tail import RELAYED, read_output
 from hangdoctor.coordinator import actions, missing_agent, run_link, settings
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 _TICK_S = 0.2
 _CALLBACK_S = 10.0
 _SUSPENDED_S = 2.0
-_PARTS = "parts"
 _ALL_NODES_SPEAK_UP_TO = 64  # ranks
 
 
@@ -120,13 +120,13 @@ class Coordinator:
 
     def _save_part(self, part: Snapshot, options: settings.Settings) -> Path | None:
         named = msgspec.structs.replace(part, name=f"{part.processes[0].host[:30]}-{part.name}")
-        incident, out = Incident(named, diagnose(named)), os.path.join(self._directory, options.out, _PARTS)
+        incident, out = Incident(named, diagnose(named)), os.path.join(self._directory, options.out, PARTS_FOLDER)
         return actions.save(incident, out, self._renderer.summary(incident), self._output_tail(), self._voice.say)
 
     def _may_kill(self, diagnosis: Diagnosis, watch: JobWatch, options: settings.Settings, team: "Team | None") -> bool:
         is_asked = options.on_hang == "kill" and diagnosis.state == "hung" and not watch.is_over
-        if is_asked and team and not team.may_end_job:
-            self._voice.say("not ending this node's ranks on another node's word; set HANGDOCTOR_SECRET to allow that")
+        if is_asked and team and (objection := team.objection_to_killing):
+            self._voice.say(objection)
             return False
         return is_asked
 
@@ -204,8 +204,11 @@ class Coordinator:
             self._pass_on(team, event, options)
         elif isinstance(event, Aftermath):
             self._add_endings(watch, event)
+        elif isinstance(event, Recovery):
+            if self._last_words or not team:  # of a large job's nodes, most have said nothing
+                self._voice.say(event.text)
+            self._last_words = None
         else:
-            self._last_words = None if isinstance(event, Recovery) else self._last_words
             self._voice.say(event.text)
 
     def _tick(self) -> None:

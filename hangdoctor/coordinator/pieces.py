@@ -4,8 +4,7 @@ import ipaddress
 from collections.abc import Hashable
 from functools import cached_property
 
-from hangdoctor.analysis.signatures import needs_everyone
-from hangdoctor.model.operations import Group
+from hangdoctor.model.operations import Group, needs_everyone
 from hangdoctor.model.snapshot import Input, Process, Snapshot
 
 SAME_AGE_S = 120.0

@@ -1,12 +1,14 @@
 """A plugin as data: its hooks, its idle stacks and its metrics."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 ENTRY_POINT_GROUP = "hangdoctor.plugins"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Around = Generator[None, Any, None]
+"""What a hook returns if it yields around the call."""
 
 
 def _release(version: str) -> tuple[int, ...]:

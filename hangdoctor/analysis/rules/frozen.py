@@ -25,6 +25,15 @@ def _patience_s(job: Job, rank: Rank) -> float:
     return patience_s if is_chosen else min(patience_s, SHORTEST_DEFAULT_STALL_S)
 
 
+def _holds_up_other_nodes(graph: WaitGraph, rank: Rank) -> bool:
+    """A node whose ranks are all stopped takes that for a pause of the whole job, and counts no time."""
+    job, process = graph.job, rank.process
+    if not job.snapshot.nodes or process.observed_ns - process.heartbeat_ns < _patience_s(job, rank) * 1e9:
+        return False
+    waits = (wait for wait in graph.waits_on([rank.number]) if wait.rank.number not in graph.stopped)
+    return any(wait.rank.process.host != process.host and graph.is_overdue(wait, rank) for wait in waits)
+
+
 def _with_pid(rank: Rank) -> str:
     return f"{rank.name} (pid {rank.process.pid}{rank.on_host})" if rank.number >= 0 else rank.name
 
@@ -41,6 +50,7 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         if (rank.process.heartbeat_ns and job.age_s(rank, rank.process.heartbeat_ns) >= _patience_s(job, rank))
         or (not rank.process.heartbeat_ns and job.snapshot.watched_s >= job.patience_s(rank))
         or (not rank.process.heartbeat_ns and any(map(graph.is_overdue, graph.waits_on([rank.number]))))
+        or _holds_up_other_nodes(graph, rank)
     ]
     if not overdue:
         return

@@ -7,9 +7,9 @@ from hangdoctor.analysis.drafts import Draft
 from hangdoctor.analysis.ends import timed_out
 from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Job
-from hangdoctor.analysis.signatures import needs_everyone
 from hangdoctor.analysis.waits import Wait
 from hangdoctor.model.nodes import Silence
+from hangdoctor.model.operations import needs_everyone
 from hangdoctor.model.ranges import name_ranks
 
 _LAST_WORD_S = 2.0  # a node's last word may come this long before its end, and longer in a large job
@@ -26,10 +26,6 @@ def _name(silence: Silence) -> str:
 def _names(silences: list[Silence]) -> str:
     rest = f" and {len(silences) - _NAMED} more" if len(silences) > _NAMED else ""
     return ", ".join(map(_name, silences[:_NAMED])) + rest
-
-
-def _call(wait: Wait) -> str:
-    return f"{words.numbered(wait.rank, wait.call)}{words.on_group(wait.group)}"
 
 
 def _lost(job: Job) -> list[Silence]:
@@ -95,20 +91,20 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
     if not stuck:
         return
     first, waiters = min(stuck, key=lambda wait: wait.since_ns), {wait.rank.number for wait in stuck}
-    call = _call(first)
+    call = words.waited_in(first)
     verb = f"{name_ranks(waiters)} failed" if first.failed else words.do(waiters, "waits")
     draft = Draft("undecided", "possible", [], waiters, first.since_ns, "", group=first.group)
     draft.evidence = [words.sentence(_reading(job, silence)) for silence in lost[:_NAMED]]
     if len(lost) == 1 and _has_died(job, lost[0], stuck):
-        draft.kind, draft.unseen_culprits = "exited", sorted(ranks)
         draft.headline = f"the processes of {_name(lost[0])} are gone, and {verb} in {call}"
         draft.advice = [
             f"Read the scheduler's log and the kernel's on {lost[0].host}: pre-emption, eviction or memory."
         ]
         if len(job.ranks) + len(ranks) == job.world_size:
-            draft.confidence = "likely"
+            draft.kind, draft.confidence, draft.unseen_culprits = "exited", "likely", sorted(ranks)
         else:
-            draft.evidence.append("Other nodes are out of sight too. Give their parts as well to `hangdoctor analyze`.")
+            draft.evidence.append("Other nodes are out of sight too, and one of them may have gone first.")
+            draft.advice.insert(0, "Give the bundles of all nodes to `hangdoctor analyze`.")
     else:
         draft.headline = f"{verb} in {call}, and {_names(lost)} fell silent"
         draft.advice = [f"Check {lost[0].host} and its link. If it is up, {_ITS_OWN_PART}"]
@@ -128,7 +124,7 @@ def behind_a_cut(graph: WaitGraph) -> Draft | None:
     if not (stuck := [wait for wait in inside if graph.is_overdue(wait)]):
         return None
     first, involved = min(stuck, key=lambda wait: wait.since_ns), {wait.rank.number for wait in stuck}
-    headline = f"every rank entered {_call(first)}, and it never finished"
+    headline = f"every rank entered {words.waited_in(first)}, and it never finished"
     return Draft("transport", "likely", [], involved, first.since_ns, headline, group=first.group, advice=[_LINKS])
 
 

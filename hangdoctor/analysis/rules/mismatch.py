@@ -120,7 +120,7 @@ def _headline(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disag
 
 def _draft(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disagreement) -> Draft:
     culprits, confidence = blame(job, calls, found)
-    usual = next(side[0] for side in found.sides if side[0] not in culprits)
+    usual = next(n for n in (*(side[0] for side in found.sides), *calls) if n not in culprits)
     odd = culprits[0] if culprits else found.sides[1][0]
     parting = find_parting(group, job.ranks[odd], job.ranks[usual], seq)
     if parting and not culprits and not signatures.minority(found.sides):
@@ -129,6 +129,7 @@ def _draft(job: Job, group: SharedGroup, seq: int, calls: Calls, found: Disagree
             culprits, confidence = _NOBODY
         elif usual in culprits:
             odd, usual = usual, odd
+            parting = find_parting(group, job.ranks[odd], job.ranks[usual], seq)
     onset_ns = min(operation.entered_ns for operation in calls.values())
     headline = _headline(job, group, seq, calls, found, culprits)
     draft = Draft("mismatch", confidence, culprits, set(calls), onset_ns, headline, [calls], group)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from hangdoctor.analysis import activity, fabric
 from hangdoctor.analysis import vocabulary as words
@@ -10,11 +10,12 @@ from hangdoctor.analysis.drafts import Draft
 from hangdoctor.analysis.ends import is_communication_error
 from hangdoctor.analysis.graph import WaitGraph
 from hangdoctor.analysis.job import Job, Rank
-from hangdoctor.analysis.waits import Wait
-from hangdoctor.model.operations import UNNAMED
+from hangdoctor.analysis.waits import Wait, matching_call
+from hangdoctor.model.operations import UNNAMED, SetupCall
 from hangdoctor.model.ranges import name_ranks
 from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
 
+NOBODY_IS_BLAMED = "The ranks agree on it, so none is blamed: the fault lies below them."
 _SETTINGS = "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
 
 
@@ -27,12 +28,20 @@ class _Company(NamedTuple):
     is_busy: bool
 
 
+def _arrivals(job: Job, wait: Wait) -> list[Rank]:
+    """Also those that have finished: on another node, they may have been seen a moment later."""
+    if wait.operation is None or wait.group is None:
+        return list(job.ranks.values())
+    numbers = wait.needs.inside if wait.operation.counted_apart else wait.group.collectives
+    return [job.ranks[number] for number in numbers]
+
+
 def _company(graph: WaitGraph, wait: Wait) -> _Company:
     inside = [graph.job.ranks[number] for number in wait.needs.inside]
     theirs = (other for rank in inside for other in graph.waits[rank.number] if not other.background)
     return _Company(
         min((other.since_ns for other in theirs if graph.needed_by(other)), default=math.inf),
-        max((_arrival_ns(wait, rank) for rank in inside), default=0),
+        max((_arrival_ns(wait, rank) for rank in _arrivals(graph.job, wait)), default=0),
         any(activity.is_busy(graph.job, rank) for rank in inside),
     )
 
@@ -67,7 +76,8 @@ def _is_stuck(graph: WaitGraph, wait: Wait, companies: dict[Hashable, _Company],
 def _arrival_ns(wait: Wait, rank: Rank) -> int:
     operation = wait.operation
     if operation is None or wait.group is None:
-        return max((call.entered_ns for call in rank.process.setup_calls), default=0)
+        made = matching_call(rank, cast(SetupCall, wait.call))
+        return made.entered_ns if made else 0
     if operation.counted_apart:
         halves = (op for op in rank.process.operations if op.counted_apart and op.seq in (operation.seq, None))
         return max((op.entered_ns for op in halves), default=0)
@@ -102,7 +112,7 @@ def find(graph: WaitGraph, explained: set[int]) -> Iterator[Draft]:
         )
     draft = Draft("transport", "likely", [], involved, first.since_ns, headline, group=first.group)
     draft.divergences = [{wait.rank.number: wait.call for wait in stuck if wait.meeting == first.meeting}]
-    draft.evidence = ["The ranks agree on it, so none is blamed: the fault lies below them."]
+    draft.evidence = [NOBODY_IS_BLAMED]
     draft.advice = [f"Check the links between the ranks, firewalls, and {_SETTINGS}."]
     if first.operation is None or all(wait.may_create_communicator for wait in stuck):
         draft.kind = "init"

@@ -48,7 +48,7 @@ def _from_waits(graph: WaitGraph, stuck: list[Wait]) -> Draft:
     unknown = {number for needed in {wait.needs.unknown for wait in stuck} for number in needed if number >= 0}
     unseen = unknown - graph.job.ranks.keys()
     verb = f"{name_ranks(waiters)} failed" if first.failed else words.do(waiters, "waits")
-    headline = f"{verb} in {words.numbered(first.rank, first.call)}{words.on_group(first.group)}"
+    headline = f"{verb} in {words.waited_in(first)}"
     kind: Kind = "undecided" if first.operation else "init"
     draft = Draft(kind, "possible", [], waiters, first.since_ns, headline, group=first.group)
     if unseen:

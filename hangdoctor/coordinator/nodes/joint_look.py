@@ -38,6 +38,8 @@ class JointLook:
         self._letters: dict[str, bytes] = {}
         self.senders: list[str] = []
         """Of the parts that were joined."""
+        self.outage_s: float | None = None
+        """For how long a node that may well be healthy has not been heard. Its ranks may have an excuse."""
 
     def _has_answered(self, peer: Peer) -> bool:
         return peer.summary is not None and peer.summary.part_for in (self.number, LAST_LOOK)
@@ -90,6 +92,8 @@ class JointLook:
         unheard = [sender for sender, peer in peers.items() if sender not in parts and not peer.has_left]
         knocks = doors.knock(unheard)
         own.silences = [self._silence(peers[s], own, knocks.get(s, "not tried"), waited_s) for s in unheard]
+        unclear = ("answered", "not tried") if self._mailroom.problem else ("answered",)
+        self.outage_s = min((s.lasted_s for s in own.silences if s.knock in unclear), default=None)
         whole = merge([decode_part(encode_part(own)), *parts.values()]) if parts else own
         diagnosis = diagnose(whole)
         if parts and diagnosis.state != "idle" and not any(finding.culprits for finding in diagnosis.findings):

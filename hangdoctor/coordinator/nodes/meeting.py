@@ -25,6 +25,9 @@ class Site(NamedTuple):
     world_size: int
     rendezvous: str
     age_s: float
+    started_ns: int = 0
+    is_starting: bool = False
+    """None of its ranks has a process group yet."""
 
     def number(self, variable: str) -> int | None:
         value = self.environment.get(variable, "")
@@ -41,6 +44,8 @@ def site_of(watch: JobWatch) -> Site:
         world_size=max((identity.world_size or 0 for identity in ranks), default=0),
         rendezvous=ranks[0].world.rpartition("/")[2] if ranks else "",
         age_s=(time.time_ns() - started_ns) / 1e9,
+        started_ns=started_ns,
+        is_starting=not any(tracked.header.group_limit for tracked in watch.ranks),
     )
 
 
@@ -71,9 +76,6 @@ def user_secret() -> bytes | None:
 
 
 def _spans_nodes(site: Site, scheme: str) -> bool:
-    """A plugin's job may have a driver on another node, also when all its ranks are here."""
-    if scheme not in (STORE, DIRECTORY, "auto"):
-        return True
     if nodes := site.number("GROUP_WORLD_SIZE"):
         return nodes > 1
     if scheme == "auto":
@@ -97,7 +99,9 @@ def find_venue(site: Site, settings: Settings) -> Venue | None:
     scheme, separator, place = join.partition("://")
     if not separator and join not in ("auto", "off", STORE):
         scheme, place = DIRECTORY, join
-    if scheme == "off" or not _spans_nodes(site, scheme):
+    # A plugin's job may have a driver on another node, also when all its ranks are here.
+    is_of_plugin = separator and scheme != STORE
+    if scheme == "off" or not (is_of_plugin or _spans_nodes(site, scheme)):
         return None
     job = key = _job(site, settings)
     if scheme in ("auto", STORE) and not place:

@@ -1,4 +1,4 @@
-"""What the nodes tell each other. Times in them are durations, or marks that are only compared for equality."""
+"""What the nodes tell each other. Times in them are durations, or marks that no other host's clock meets."""
 
 from enum import IntEnum
 
@@ -26,6 +26,8 @@ class Card(Struct, array_like=True):
     host: str
     ranks: tuple[int, ...]
     door: Door | None = None
+    started: int = 0
+    """When its first rank started. It is compared only with others of the same host."""
 
 
 class Standing(Struct, array_like=True):
@@ -65,6 +67,8 @@ class Orders(Struct, array_like=True):
     fault: int = 0
     """The look whose verdict still stands, or 0."""
     has_left: bool = False
+    is_cleared: bool = False
+    """Every node has ended, and the last look found no fault."""
 
 
 class Part(Struct, array_like=True):
@@ -80,3 +84,5 @@ class Verdict(Struct):
     bundle: str | None
     senders: list[str]
     """Each node picks a new name for each launch, so a verdict that was recorded earlier cannot name it."""
+    is_guess: bool = False
+    """A node that may be healthy was not heard, and nothing else explains the wait."""

@@ -54,6 +54,7 @@ class Roster:
         self.peers: dict[str, Peer] = {}
         self._orders: dict[str, Heard[Orders]] = {}
         self._summaries: dict[str, Heard[Summary]] = {}
+        self._latecomers: set[str] = set()
         self._search_s = _FIRST_SEARCH_S
 
     def _decode(self, topic: str, kind: type[Message], known: dict[str, Heard[Message]]) -> None:
@@ -75,6 +76,8 @@ class Roster:
         for heard in self._orders.values():
             orders, is_live = heard.message, heard.letter.is_live and self._is_fresh(heard.letter)
             if is_live and not orders.has_left and not orders.is_deputy and _is_same_launch(orders, site, is_running):
+                if self.attempt != orders.attempt:
+                    self._summaries, self._latecomers = {}, set()
                 self.job, self.attempt = orders.job, orders.attempt
                 return
         tried_s = self._mailroom.tried_s
@@ -84,14 +87,19 @@ class Roster:
 
     def refresh(self, site: Site, is_running: bool) -> None:
         self._decode(ORDERS, Orders, self._orders)
-        # A driver, which has no ranks, outlives the launches that it starts.
-        if not self.attempt or (not site.ranks and not self._is_first and self.leader is None):
+        # A driver outlives the launches that it starts, and a pod may restart before the first node does.
+        may_move_on = (not site.ranks or site.is_starting) and not self._is_first and self.leader is None
+        if not self.attempt or may_move_on:
             self._find_attempt(site, is_running)
         self.gives_orders = self._is_first or bool(self.attempt and site.world_size - 1 in site.ranks)
         self._mailroom.follow(ORDERS, *([SUMMARIES + self.attempt] if self.gives_orders else []))
+        known_senders = set(self._summaries)
         self._decode(SUMMARIES + self.attempt, Summary, self._summaries)
+        self._note_latecomers(known_senders)
         now_s, self.peers = time.monotonic(), {}
         for sender, told in self._summaries.items():
+            if sender in self._latecomers:
+                continue
             summary = told.message
             has_left = summary.part_for == LAST_LOOK
             self.peers[sender] = Peer(summary.card, summary, now_s - told.letter.heard_s, has_left, False)
@@ -101,8 +109,20 @@ class Roster:
             silent_s = now_s - heard.letter.heard_s
             self.peers[sender] = Peer(orders.card, known and known.summary, silent_s, has_left, not orders.is_deputy)
 
+    def _note_latecomers(self, known_senders: set[str]) -> None:
+        """A pod that has restarted by itself brings new processes for ranks that this attempt already had."""
+        if newcomers := self._summaries.keys() - known_senders:
+            cards = [self._summaries[sender].message.card for sender in known_senders]
+            holders = {rank: card for card in cards for rank in card.ranks}
+            for sender in newcomers:
+                new = self._summaries[sender].message.card
+                earlier = (holders[rank] for rank in new.ranks if rank in holders)
+                if any(old.host != new.host or old.started < new.started for old in earlier):
+                    self._latecomers.add(sender)
+
     def _orders_of_attempt(self) -> list[tuple[str, Heard[Orders]]]:
-        ours = [(sender, heard) for sender, heard in self._orders.items() if heard.message.attempt == self.attempt]
+        heard = (item for item in self._orders.items() if item[0] not in self._latecomers)
+        ours = [item for item in heard if item[1].message.attempt == self.attempt]
         return sorted(ours, key=lambda item: item[1].message.is_deputy)
 
     @property

@@ -18,8 +18,11 @@ class Schedule:
         self._was_idle = False
         self._alarmed_s = 0.0
 
+    def _is_still_idle(self, standings: Mapping[str, Standing], worst: Alarm) -> bool:
+        return worst is Alarm.DOUBT and self._was_idle and any(standing.is_idle for standing in standings.values())
+
     def _has_news(self, standings: Mapping[str, Standing], worst: Alarm) -> bool:
-        if worst is Alarm.DOUBT and self._was_idle and any(standing.is_idle for standing in standings.values()):
+        if self._is_still_idle(standings, worst):
             return any(standing.failed for standing in standings.values())
         for sender, now in standings.items():
             before = self._at_last_look.get(sender, Standing())
@@ -36,7 +39,7 @@ class Schedule:
         if since_s >= _SHORTEST_GAP_S and self._has_news(standings, worst):
             self._calm_looks = 0
             return True
-        if worst is Alarm.DOUBT and self._was_idle and any(standing.is_idle for standing in standings.values()):
+        if self._is_still_idle(standings, worst):
             return since_s >= _RAREST_S[worst]
         has_failure = any(standing.failed for standing in standings.values())
         first_gap_s = _SHORTEST_GAP_S if has_failure else max(_SHORTEST_GAP_S, stall_after_s / 2)
@@ -53,6 +56,6 @@ class Schedule:
         """Silence is no recovery: the nodes that were held up must have moved, and none may have lost a rank."""
         held_up = {sender: before for sender, before in self._at_last_look.items() if before.alarm}
         has_moved = all(sender in standings and standings[sender].moved != held_up[sender].moved for sender in held_up)
-        if not has_moved or any(standing.alarm or standing.failed for standing in standings.values()):
+        if not (held_up and has_moved) or any(standing.alarm or standing.failed for standing in standings.values()):
             self._alarmed_s = time.monotonic()
         return time.monotonic() - self._alarmed_s >= _SETTLED_S

@@ -7,7 +7,6 @@ from torch.distributed import TCPStore
 from hangdoctor.model.exchange import Meeting
 
 _TIMEOUT = timedelta(seconds=2)
-_HOSTED = "hosted"
 _server: TCPStore | None = None  # outlives an exchange that is made anew, so that the others need not find it again
 
 

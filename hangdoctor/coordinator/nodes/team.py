@@ -44,6 +44,7 @@ _GATHERING_AFTER_END_S = 4.0
 _STARTING_S = 45.0
 _LINGER_S = 30.0
 _FLUSH_S = 3.0
+_OUTAGE_S = 60.0
 
 
 class Team:
@@ -60,13 +61,19 @@ class Team:
         self._fault_began_s = 0.0
         self._leaves_s: float | None = None
         self._said: object = None
-        self._has_complained = self._is_awaiting_verdict = self.is_done = False
+        self._has_complained = self._is_awaiting_verdict = self._has_led = self._is_guess = self.is_done = False
+
+    @property
+    def _is_cleared(self) -> bool:
+        leader = self._roster.leader
+        has_all_ended = leader.is_cleared if leader else not self._roster.others_run and not self._look
+        is_calm = not self._fault and not self._is_awaiting_verdict
+        return 0 < self._final_look <= self._judged and has_all_ended and is_calm
 
     @property
     def owes_verdict(self) -> bool:
         """Its ranks have ended badly, and the job has not been judged."""
-        is_cleared = 0 < self._final_look <= self._judged and not self._roster.leader and not self._roster.others_run
-        return bool(self.share.standing.alarm) and not self._fault and not is_cleared
+        return bool(self.share.standing.alarm) and not self._fault and not self._is_cleared
 
     @property
     def holds_exit(self) -> bool:
@@ -74,9 +81,13 @@ class Team:
         return not self.is_done and self.share.ended_s is not None and bool(self.owes_verdict or self._fault)
 
     @property
-    def may_end_job(self) -> bool:
-        """Whoever can reach the job's store can read a secret that was handed over there."""
-        return bool(self.venue.secret) or self.share.standing.alarm is Alarm.FAULT
+    def objection_to_killing(self) -> str:
+        if self._is_guess:
+            return "not ending the job: a node that could not be heard may have a budget for this wait"
+        # Whoever can reach the job's store can read a secret that was handed over there.
+        if not self.venue.secret and self.share.standing.alarm is not Alarm.FAULT:
+            return f"not ending this node's ranks on another node's word; set {SECRET_VARIABLE} to allow that"
+        return ""
 
     def _collect(self, incident: int) -> Snapshot:
         part = self.share.collect()
@@ -96,14 +107,15 @@ class Team:
         if self._door is None and roster.peers:
             self._door = OwnDoor(site.environment.get("MASTER_ADDR") or platform.node())
         self._doors.learn({sender: peer.card.door for sender, peer in roster.peers.items()})
-        card = Card(platform.node(), site.ranks, self._door.address if self._door else None)
+        card = Card(platform.node(), site.ranks, self._door.address if self._door else None, site.started_ns)
         look, has_left = self._look.number if self._look else 0, self._leaves_s is not None
         if roster.attempt:
             self._mailroom.keep_posting(SUMMARIES + roster.attempt, _encode(Summary(card, standing, self._part_for)))
         if roster.gives_orders:
             is_running = self.share.is_running and not self._fault
             about = roster.job, roster.attempt, not self.venue.meeting.is_host, site.rendezvous, site.world_size
-            orders = Orders(card, *about, site.age_s, is_running, look, self._judged, self._fault, has_left)
+            progress = look, self._judged, self._fault, has_left, self._is_cleared
+            orders = Orders(card, *about, site.age_s, is_running, *progress)
             self._mailroom.keep_posting(ORDERS, _encode(orders))
         said = roster.attempt, card, standing.alarm, standing.failed, self._part_for, look, self._judged, has_left
         if said != self._said:
@@ -124,10 +136,8 @@ class Team:
         for content in letters.values():
             verdict = msgspec.msgpack.decode(content, type=Verdict)
             if verdict.look == self._told and self._mailroom.sender in verdict.senders:
-                self._look, self._fault = (
-                    None,
-                    verdict.look if any(map(holds_up_job, verdict.diagnosis.findings)) else 0,
-                )
+                self._look, self._is_guess = None, verdict.is_guess
+                self._fault = verdict.look if any(map(holds_up_job, verdict.diagnosis.findings)) else 0
                 self._schedule.begin(self._standings())
                 self._fault_began_s = time.monotonic()
                 self.share.note(verdict.diagnosis)
@@ -136,13 +146,20 @@ class Team:
                 self._part = None
                 return
 
-    def _follow(self, leader: Orders) -> None:
-        self._look = None
+    def _forget_looks(self, is_same_attempt: bool) -> None:
+        """Their numbers, and the verdict, hold only for one leader and attempt. A deputy's count is carried on."""
+        self._look, self._has_led, self._is_awaiting_verdict = None, False, False
+        self._judged = self._judged if is_same_attempt and self._roster.gives_orders else 0
+        self._part_for = self._fault = self._told = self._final_look = 0
+        self.share.note(None)
+
+    def _follow(self, leader: Orders) -> Iterator[Recovery]:
         if leader.look and leader.look != self._part_for and self._part_for != LAST_LOOK:
             self._send_part(leader.look, self._collect(leader.look))
         if self._fault and not leader.fault and leader.judged >= self._fault:
             self._fault = 0
             self.share.note(None)
+            yield Recovery(time.monotonic() - self._fault_began_s)
 
     def _standings(self) -> dict[str, Standing]:
         heard = {s: p.summary for s, p in self._roster.peers.items() if p.summary and not self._roster.is_silent(p)}
@@ -184,7 +201,7 @@ class Team:
             if self._is_gathering() or not self._schedule.is_due(standings, self.share.stall_after_s):
                 return
             earlier = (max(orders.look, orders.judged) for orders in self._roster.orders.values())
-            self._last_look = max([self._last_look, *earlier]) + 1
+            self._last_look, self._has_led = max([self._last_look, *earlier]) + 1, True
             self._look = JointLook(self._last_look, self._roster, self._mailroom, self.venue.scheme == STORE)
             self._schedule.begin(standings)
             self._speak()
@@ -199,7 +216,9 @@ class Team:
         if not look.senders and part.launch:
             part.launch = structs.replace(part.launch, incident=0)
         self._schedule.end(was_idle=diagnosis.state == "idle")
-        if self.share.is_news(diagnosis):
+        is_unplaced = diagnosis.state == "hung" and not any(finding.culprits for finding in diagnosis.findings)
+        self._is_guess = is_unplaced and look.outage_s is not None
+        if self.share.is_news(diagnosis) and not (self._is_guess and (look.outage_s or 0) < _OUTAGE_S):
             self._fault = self._told = look.number
             self._fault_began_s = time.monotonic() - max(finding.waited_s for finding in diagnosis.findings)
             self.share.note(diagnosis)
@@ -211,7 +230,8 @@ class Team:
         """Returns once the verdict is out, since ending the job may end this process too."""
         if self._look and self._look.senders:
             where = str(bundle) if bundle else None
-            verdict = Verdict(self._look.number, platform.node(), incident.diagnosis, report, where, self._look.senders)
+            about = self._look.number, platform.node(), incident.diagnosis, report, where
+            verdict = Verdict(*about, self._look.senders, self._is_guess)
             self._mailroom.post(VERDICTS + self._roster.attempt, _encode(verdict))
             self._look, self._judged = None, verdict.look
             self._speak()
@@ -254,11 +274,14 @@ class Team:
             self._door.close()
 
     def tick(self) -> Iterator[Joined | Told | Recovery | Remark]:
+        attempt = self._roster.attempt
         self._roster.refresh(self.share.site, self.share.is_running)
         if self._leaves_s is None:
+            if attempt != self._roster.attempt or (self._has_led and self._roster.leader):
+                self._forget_looks(attempt == self._roster.attempt)
             yield from self._hear_verdicts()
             if leader := self._roster.leader:
-                self._follow(leader)
+                yield from self._follow(leader)
             elif not self._is_awaiting_verdict:
                 yield from self._lead()
         is_alert = self._look or self._part_for > self._judged or self.share.standing.alarm is Alarm.FAULT

@@ -3,8 +3,8 @@
 import weakref
 from typing import Any
 
-from hangdoctor.plugin import Group, Queue, name_group
-from hangdoctor_plugins.lmdeploy.description import ENGINE, Around, hook
+from hangdoctor.plugin import Around, Group, Queue, name_group
+from hangdoctor_plugins.lmdeploy.description import ENGINE, hook
 
 _DISTRIBUTED = "lmdeploy.pytorch.distributed"
 _COMM = "lmdeploy.pytorch.backends.cuda.comm"

@@ -1,12 +1,8 @@
 """What LMDeploy looks like from outside, and the releases that the hooks were checked against."""
 
 import functools
-from collections.abc import Generator
-from typing import Any
 
 from hangdoctor.plugin import Metrics, Plugin
-
-Around = Generator[None, Any, None]
 
 ENGINE = "lmdeploy.pytorch.engine"
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 import hangdoctor
-from hangdoctor.plugin import Group
-from hangdoctor_plugins.lmdeploy.description import ENGINE, Around, early_hook
+from hangdoctor.plugin import Around, Group
+from hangdoctor_plugins.lmdeploy.description import ENGINE, early_hook
 
 
 def _record_waits(barrier: Any, rank: int, world_size: int) -> None:

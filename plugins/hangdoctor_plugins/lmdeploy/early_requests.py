@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import hangdoctor
-from hangdoctor.plugin import Requests
+from hangdoctor.plugin import Around, Requests
 from hangdoctor_plugins.lmdeploy import pauses
-from hangdoctor_plugins.lmdeploy.description import ENGINE, Around, early_hook
+from hangdoctor_plugins.lmdeploy.description import ENGINE, early_hook
 
 _MODULE = f"{ENGINE}.request"
 _SENDER = f"{_MODULE}:RequestSender"

@@ -5,8 +5,8 @@ import contextvars
 import itertools
 from typing import Any
 
-from hangdoctor.plugin import Requests
-from hangdoctor_plugins.lmdeploy.description import ENGINE, Around, hook
+from hangdoctor.plugin import Around, Requests
+from hangdoctor_plugins.lmdeploy.description import ENGINE, hook
 
 _POOL = "lmdeploy.serve.managers.session_manager:RequestHandlePool"
 _CHECK_S = 0.5

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable
 
 import hangdoctor
-from hangdoctor_plugins.lmdeploy.description import ENGINE, Around, hook
+from hangdoctor.plugin import Around
+from hangdoctor_plugins.lmdeploy.description import ENGINE, hook
 
 _UPKEEP_S = 600.0
 

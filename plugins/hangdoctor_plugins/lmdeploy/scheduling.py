@@ -3,8 +3,9 @@
 from typing import Any
 
 import hangdoctor
+from hangdoctor.plugin import Around
 from hangdoctor_plugins.lmdeploy import pauses
-from hangdoctor_plugins.lmdeploy.description import ENGINE, Around, hook
+from hangdoctor_plugins.lmdeploy.description import ENGINE, hook
 
 _SCHEDULER = "lmdeploy.pytorch.paging.scheduler:Scheduler"
 _LOOP = f"{ENGINE}.engine_loop:EngineLoop"

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import hangdoctor
-from hangdoctor_plugins.lmdeploy.description import ENGINE, Around, early_hook, hook
+from hangdoctor.plugin import Around
+from hangdoctor_plugins.lmdeploy.description import ENGINE, early_hook, hook
 
 _AGENT = f"{ENGINE}.model_agent.agent:BaseModelAgent"
 _INPUTS = "lmdeploy.pytorch.model_inputs:ModelInputs"

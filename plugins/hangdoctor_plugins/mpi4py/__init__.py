@@ -2,12 +2,10 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
-from hangdoctor.plugin import Group, Plugin, identify, waiting_for
-
-Around = Generator[None, Any, None]
+from hangdoctor.plugin import Around, Group, Plugin, identify, waiting_for
 
 plugin = Plugin("mpi4py", idle=["mpi4py/futures/_core.py:server_exec > mpi4py/futures/_core.py:recv"])
 

@@ -2,13 +2,11 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
-from hangdoctor.plugin import Group, name_group
+from hangdoctor.plugin import Around, Group, name_group
 from hangdoctor_plugins.sglang.description import plugin
-
-Around = Generator[None, Any, None]
 
 _PACKAGE = "sglang.srt.distributed.device_communicators"
 _COORDINATOR = "sglang.srt.distributed.parallel_state:GroupCoordinator"

@@ -2,14 +2,11 @@
 
 import contextlib
 import re
-from collections.abc import Generator
 from typing import Any
 
 import hangdoctor
-from hangdoctor.plugin import identify, stopping
+from hangdoctor.plugin import Around, identify, stopping
 from hangdoctor_plugins.sglang.description import plugin
-
-Around = Generator[None, Any, None]
 
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 _PARTS = "sglang.srt.managers.scheduler_components"

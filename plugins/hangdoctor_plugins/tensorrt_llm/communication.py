@@ -1,13 +1,10 @@
 """The C++ collectives and pipeline transfers of a model. The host's messages go through mpi4py, and its plugin."""
 
 import sys
-from collections.abc import Generator
 from typing import Any
 
-from hangdoctor.plugin import Group
+from hangdoctor.plugin import Around, Group
 from hangdoctor_plugins.tensorrt_llm.description import plugin
-
-Around = Generator[None, Any, None]
 
 _OPS = "tensorrt_llm._torch.distributed.ops"
 _PIPELINE = "tensorrt_llm._torch.distributed.communicator:PPCommNCCL"

@@ -1,14 +1,11 @@
 """Pending work and steps in each rank's executor."""
 
 from collections import deque
-from collections.abc import Generator
 from typing import Any
 
 import hangdoctor
-from hangdoctor.plugin import identify
+from hangdoctor.plugin import Around, identify
 from hangdoctor_plugins.tensorrt_llm.description import plugin
-
-Around = Generator[None, Any, None]
 
 _PACKAGE = "tensorrt_llm._torch.pyexecutor"
 _EXECUTOR = f"{_PACKAGE}.py_executor:PyExecutor"

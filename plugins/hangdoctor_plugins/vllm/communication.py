@@ -3,13 +3,11 @@
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
-from hangdoctor.plugin import Group, Queue, name_group
+from hangdoctor.plugin import Around, Group, Queue, name_group
 from hangdoctor_plugins.vllm.description import plugin
-
-Around = Generator[None, Any, None]
 
 _PACKAGE = "vllm.distributed.device_communicators"
 _QUEUE = f"{_PACKAGE}.shm_broadcast:MessageQueue"

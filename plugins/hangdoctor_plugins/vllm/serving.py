@@ -1,14 +1,11 @@
 """Requests in the API server, steps in the engine core, and phases in the workers."""
 
 import contextlib
-from collections.abc import Generator
 from typing import Any
 
 import hangdoctor
-from hangdoctor.plugin import Requests, identify, stopping
+from hangdoctor.plugin import Around, Requests, identify, stopping
 from hangdoctor_plugins.vllm.description import plugin
-
-Around = Generator[None, Any, None]
 
 _OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
 _CORE = "vllm.v1.engine.core"
