@@ -59,18 +59,19 @@ def _from_parts(workload: str, effort: Effort) -> list[Window]:
 
 def _directly(workload: str, effort: Effort) -> dict[str, Figure]:
     """All of each job's CPU time over that of the job with no recorder, the jobs taking short turns."""
-    ratios = defaultdict(list)
+    # Under DETAIL, torch 2.13's DDP crashes by itself.
+    ratios, setups = defaultdict(list), [name for name in SETUPS if (workload, name) != ("ddp", "detail")]
     for _ in range(effort.times(3)):
-        with running("Steps", 2, workload=workload) as jobs:
+        with running("Steps", 2, setups, workload=workload) as jobs:
             steps = min(steps_in(job, _TURN_S) for job in jobs.values())
             used_ns = dict.fromkeys(jobs, 0)
             for name in in_turns(list(jobs), 16):
                 before_ns = jobs[name].cpu_ns()
                 jobs[name].call("run", steps)
                 used_ns[name] += jobs[name].cpu_ns() - before_ns
-        for name in SETUPS:
+        for name in setups:
             ratios[name].append(used_ns[name] / used_ns["bare"])
-    return {name: median(ratios[name]) for name in SETUPS}
+    return {name: median(ratios[name]) for name in setups}
 
 
 def _measure(workload: str, title: str, effort: Effort) -> list[Row]:
