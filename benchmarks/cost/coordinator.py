@@ -5,13 +5,15 @@ from benchmarks.cost.jobs import running
 from benchmarks.cost.steps import WINDOW_S, steps_in, window
 
 _RANKS = 8
+_WINDOWS_TO_FILL_HISTORY = 64
 
 
 def measure(effort: Effort) -> list[Row]:
     with running("Steps", _RANKS, ["watched"], workload="waiting") as jobs:
         job = jobs["watched"]
         steps, starting_ns = steps_in(job, WINDOW_S), job.coordinator_cpu_ns()
-        windows = [window(job, steps) for _ in range(effort.times(8))]
+        job.call("run", steps * effort.times(_WINDOWS_TO_FILL_HISTORY))  # it has more to read as the job ages
+        windows = [window(job, steps) for _ in range(effort.times(12))]
     parts = {
         "Coordinator: collectives a second of each rank": median(
             w.steps * w.collectives / w.wall_ns * 1e9 for w in windows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from benchmarks.cost.figures import Effort, Figure, Row, mean, median
 from benchmarks.cost.jobs import SETUPS, Job, in_turns, running
 
-WINDOW_S = 5.0  # as often as the coordinator takes its routine looks
+WINDOW_S = 5.0  # six of them hold each of the coordinator's routine looks
 _TURN_S = 0.1
 
 
@@ -52,7 +52,7 @@ def _from_parts(workload: str, effort: Effort) -> list[Window]:
     with running("Steps", 2, ["watched"], workload=workload, lottery=True) as jobs:
         job = jobs["watched"]
         steps = steps_in(job, WINDOW_S)
-        windows = [window(job, steps) for _ in range(effort.times(5))]
+        windows = [window(job, steps) for _ in range(effort.times(6))]
         # Apart, because the agent's thread has more to copy for a call that passed no tap.
         return [w._replace(in_taps_ns=steps * sum(job.call("taps_ns_a_step", steps // 3 + 1))) for w in windows]
 

@@ -46,9 +46,10 @@ class Evidence:
         """The end of each journal."""
         return self._snapshot(_GLANCE_OPERATIONS)
 
-    def with_history(self) -> Snapshot:
+    def with_history(self, with_operations: bool) -> Snapshot:
         """A glance, with the last minutes of the counters of those that count work, and of one rank."""
-        snapshot, files = self.glance(), {tracked.pid: tracked.file for tracked in self._members}
+        snapshot = self._snapshot(_GLANCE_OPERATIONS if with_operations else 1)
+        files = {tracked.pid: tracked.file for tracked in self._members}
         counting = [
             process for process in snapshot.watched if process.progress and process.progress.pending is not None
         ]

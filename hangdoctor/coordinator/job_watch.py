@@ -22,7 +22,7 @@ from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S, Patience, Snapsh
 _NS = 1_000_000_000
 _FIRST_LOOK_S = 1.0  # into a wait; enough for a mismatch, and too short for anything else
 _CLOSE_WATCH_S = 0.4
-_ROUTINE_S = 5.0
+_ROUTINE_S = 5.0  # at the least; a job that moves is looked at only for a mismatch that does not stop it
 _NATIVE_S = 1.5
 _RAREST_ASK_S = 10.0
 _SUSPICIOUS_SHARE = 0.5  # of the threshold, from which on stacks are asked for
@@ -92,6 +92,10 @@ class JobWatch:
         is_idle = not any(counts) if counts else self._is_idle
         return "slow" if self._pace.is_slow else "idle" if is_idle else "healthy"
 
+    def has_all_moved(self, since_ns: int) -> bool:
+        is_calm = not (self._suspicious_since_ns or self.has_open_incident or self.spans_nodes)
+        return is_calm and all(not tracked.has_ended and tracked.moved_ns >= since_ns for tracked in self.watched)
+
     def restart_clock(self) -> None:
         self._counting_from_ns = time.time_ns()
 
@@ -142,8 +146,8 @@ class JobWatch:
         ripe = [since + _FIRST_LOOK_S * _NS for since in clocks if now_ns - since >= _FIRST_LOOK_S * _NS]
         if any(at > self._looked_ns for at in ripe):
             return since_look_s >= _CLOSE_WATCH_S
-        is_blind = any(rank.is_blind for rank in live)
-        return since_look_s >= (min(min(limits) / 5, 1.0 if is_blind else 2.0) if ripe else _ROUTINE_S)
+        is_blind, routine_s = any(rank.is_blind for rank in live), max(_ROUTINE_S, 2 * min(limits))
+        return since_look_s >= (min(min(limits) / 5, 1.0 if is_blind else 2.0) if ripe else routine_s)
 
     def tick(self, settings: Settings, interrupted_ns: int) -> Iterator[Event | Aftermath]:
         now_ns, patience = time.time_ns(), self._patience(settings)

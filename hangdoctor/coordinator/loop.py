@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from hangdoctor.coordinator.nodes.team import Team
 
 _TICK_S = 0.2
+_EASY_TICK_S = 0.8  # while every rank moves; no wait matters in its first second
+_SETTLING_S = 5.0
 _CALLBACK_S = 10.0
 _SUSPENDED_S = 2.0
 _ALL_NODES_SPEAK_UP_TO = 64  # ranks
@@ -77,11 +79,13 @@ class Coordinator:
                 self._plan = msgspec.json.decode(message, type=run_link.Plan)
                 self._agent_check = missing_agent.MissingAgentCheck(self._plan.pid)
 
-    def _pause(self) -> None:
+    def _pause(self, ticked_ns: int) -> None:
         """If this process was suspended, or the clock was set, the job's silence meanwhile proves nothing."""
-        before = time.time()
-        self._listen(_TICK_S)
-        if not -_SUSPENDED_S < time.time() - before < _SUSPENDED_S:
+        before, watches = time.time(), self._registry.watches
+        is_settled = bool(watches) and time.monotonic() - self._registry.changed_s > _SETTLING_S
+        is_easy = is_settled and not self._teams.active and all(watch.has_all_moved(ticked_ns) for watch in watches)
+        self._listen(seconds := _EASY_TICK_S if is_easy else _TICK_S)
+        if not -_SUSPENDED_S < time.time() - before - seconds < _SUSPENDED_S:
             for watch in self._registry.watches:
                 watch.restart_clock()
 
@@ -276,6 +280,7 @@ class Coordinator:
             self._listen(_TICK_S)
         while True:
             command_ended = self._command_ended  # as of before the tick, which must see the ranks' ends
+            ticked_ns = time.time_ns()
             self._guarded_tick()
             everyone_ended = all(tracked.has_ended for tracked in self._registry.processes.values())
             is_alone = not self._teams.active
@@ -287,6 +292,6 @@ class Coordinator:
                 self._link = None
             if has_left:
                 break
-            self._pause()
+            self._pause(ticked_ns)
         actions.wait_for_hooks(self._hooks, self._voice.say)
         self._voice.finish()

@@ -16,7 +16,7 @@ CLEAR_WINDOWS = 4  # before the same slowdown is news again
 class PaceWatch:
     def __init__(self) -> None:
         self.is_slow = False
-        self._due_s = time.monotonic()
+        self._due_s = self._close_look_s = time.monotonic()
         self._slow_until_s = 0.0
         self._straggling: tuple[list[int], float] | None = None
         self._named: set[int] = set()
@@ -26,8 +26,12 @@ class PaceWatch:
         if now_s < self._due_s:
             return
         self._due_s = now_s + window / _LOOKS_A_WINDOW
-        verdict = diagnose(evidence.with_history())
-        yield from self._follow_straggler(verdict, now_s, window)
+        # Operations cost the most to read, and only a straggler needs them before anything is suspected.
+        is_close = bool(self._straggling) or self.is_slow or now_s >= self._close_look_s
+        verdict = diagnose(evidence.with_history(is_close))
+        if is_close:
+            self._close_look_s = now_s + window / 2
+            yield from self._follow_straggler(verdict, now_s, window)
         was_reported, self.is_slow = now_s < self._slow_until_s, verdict.state == "slow"
         if self.is_slow and not was_reported:
             evidence.ask_agents(dump_after_s=None)

@@ -23,6 +23,8 @@ class Registry:
         self.processes: dict[int, TrackedProcess] = {}
         self.watches: list[JobWatch] = []
         self.has_seen_agent = False
+        self.changed_s = time.monotonic()
+        """When a process last came, went or said something new of itself."""
         self._names: set[str] = set()
         self._started_ns = time.time_ns()
 
@@ -85,6 +87,7 @@ class Registry:
         for oom in {tracked.oom for tracked in self.processes.values() if tracked.oom and not tracked.has_ended}:
             oom.poll()
         if changed:
+            self.changed_s = time.monotonic()
             self._regroup()
 
     def _has_moved(self, name: str) -> bool:

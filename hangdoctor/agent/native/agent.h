@@ -148,6 +148,7 @@ uint32_t pulse_wait_for_question(uint32_t last);
 void pulse_forget(void);
 
 /* mirror.c: no GIL */
+bool mirror_is_urgent(void);
 void mirror_sync(void);
 void mirror_forget(void);
 

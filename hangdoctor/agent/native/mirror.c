@@ -10,6 +10,9 @@
 #define MAX_TENSORS 512
 #define MAX_SIZES 2048
 #define BATCH 64
+#define FEWEST_TO_RELAX 100
+#define MOST_EVENTS_TO_RELAX 600 /* in one beat; more could lap the recorder between two reads */
+#define UNTAPPED_COUNTS_NS 3000000000u
 #define REGISTRY_FIRST_NODE 16 /* libstdc++'s unordered_map<string, T*> */
 #define REGISTRY_NODE_VALUE 40
 
@@ -22,7 +25,7 @@ static struct {
     struct recorder recorders[MAX_RECORDERS];
     struct origin origins[OPEN_SLOTS];
     struct intern_table texts;
-    uint64_t last_id;
+    uint64_t last_id, last_untapped_ns;
 } mirror;
 static pthread_mutex_t syncing = PTHREAD_MUTEX_INITIALIZER;
 
@@ -157,6 +160,7 @@ static struct group *describe_entry(struct entry entry, struct op *op) {
     if (name_size > 10 && !memcmp(name + name_size - 10, ":coalesced", 10)) op->flags |= OP_IRREGULAR;
     op->name = intern_text(&mirror.texts, name, name_size);
     if (!was_tapped(op->thread, op->entered_ns)) {
+        mirror.last_untapped_ns = op->entered_ns;
         copy_shapes(entry, op);
         op->site = peek_site(&mirror.texts, word(entry.bytes, layout->traceback) + layout->frames);
     }
@@ -228,7 +232,7 @@ static bool copy_batch(struct recorder *recorder) {
     for (uint64_t i = 0; i < count; i++)
         if (groups[i]) commit_entry(&ops[i], groups[i], (struct origin){recorder->address, index + i, first + i, head.epoch});
     recorder->copied += count;
-    return true;
+    return recorder->copied < head.id;
 }
 
 static void refresh_open_entries(uint64_t address) {
@@ -269,6 +273,15 @@ static bool follow_source(uint64_t kind, uint64_t address) {
         if (!peek(pointer, &pointer, sizeof pointer)) break;
     }
     return true;
+}
+
+/* False while the recorder has long held only calls that the taps saw, and they have kept coming. */
+bool mirror_is_urgent(void) {
+    static uint64_t seen_events;
+    uint64_t events = journal->header.tap_events, before = seen_events;
+    seen_events = events;
+    if (events == before || mirror.last_id < FEWEST_TO_RELAX || events - before > MOST_EVENTS_TO_RELAX) return true;
+    return now_ns() - mirror.last_untapped_ns < UNTAPPED_COUNTS_NS;
 }
 
 void mirror_sync(void) {

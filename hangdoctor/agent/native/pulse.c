@@ -9,6 +9,7 @@
 #include <sys/syscall.h>
 
 #define BEAT_NS 50000000
+#define RELAXED_BEATS 5
 #define STACK_BYTES (2048 * 1024) /* untouched pages cost nothing, and the CUDA driver's needs are unknown */
 
 static struct pulse {
@@ -52,8 +53,8 @@ static void serve_control(void) {
 
 static void *beat(void *unused) {
     prctl(PR_SET_NAME, "hangdoctor", 0, 0, 0);
-    for (;;) {
-        if (journal_is_grown()) mirror_sync(), counters_sample();
+    for (unsigned beats = 0;; beats++) {
+        if (journal_is_grown() && (mirror_is_urgent() || beats % RELAXED_BEATS == 0)) mirror_sync(), counters_sample();
         PUBLISH(journal->header.heartbeat_ns, now_ns());
         serve_control();
         nanosleep(&(struct timespec){.tv_nsec = BEAT_NS}, NULL);

@@ -52,12 +52,23 @@ static int group_slot(PyObject *group, PyObject *tensor) {
     return !is_cpu ? -1 : is_cpu == Py_True ? host : primary;
 }
 
+/* The method of the first class that is met is kept, since looking it up and binding it costs as much as the call. */
+static PyObject *ask_for_counter(PyObject *object) {
+    HOT_DATA static PyObject *usual_type, *method;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (!usual_type) {
+        if (!(method = PyObject_GetAttr(type, counter_name))) return NULL;
+        usual_type = Py_NewRef(type);
+    }
+    return type == usual_type ? PyObject_Vectorcall(method, &object, 1, NULL) : PyObject_CallMethodNoArgs(object, counter_name);
+}
+
 /* The backend's own counter also moves for what C++ issues, so positions agree between ranks. */
 static uint64_t backend_counter(PyObject *object, struct group *group) {
     if (!(group->flags & GROUP_SELF_COUNTED)) {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
-        PyObject *counter = PyObject_CallMethodNoArgs(object, counter_name);
+        PyObject *counter = ask_for_counter(object);
         uint64_t value = counter ? PyLong_AsUnsignedLongLong(counter) : 0;
         Py_XDECREF(counter);
         if (PyErr_Occurred()) group->flags |= GROUP_SELF_COUNTED;
