@@ -8,7 +8,6 @@ The nodes' work, which in a real job they do side by side, is timed apart. Each 
 import argparse
 import io
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -28,6 +27,12 @@ from support.large_jobs import FAULTS, LargeJob
 
 HEADS = ("ranks", "fault", "wall s", "CPU s", "peak MB", "bundle MB", "lines", "part kB", "encode ms", "CPU s by stage")
 ROW = "{:>6} {:15} {:>7} {:>6} {:>8} {:>10} {:>6} {:>8} {:>10}  {}"
+
+
+def peak_bytes() -> int:
+    """Not getrusage(), whose peak is inherited from the parent."""
+    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields["VmHWM"].split()[0]) * 1024
 
 
 @collector_paused()
@@ -50,7 +55,7 @@ def judge(folder: Path) -> None:
     result = {
         "wall": time.perf_counter() - began,
         "stages": {name: end - start for name, start, end in zip(list(marks)[1:], times, times[1:], strict=False)},
-        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "peak": peak_bytes(),
         "bundle": bundle.stat().st_size,
         "report": report,
         "findings": [(finding.kind, finding.culprits) for finding in diagnosis.findings],
@@ -60,13 +65,17 @@ def judge(folder: Path) -> None:
 
 def send_parts(job: LargeJob, folder: Path, history_as_for: int) -> tuple[float, float]:
     """Returns the median part's bytes, and the CPU seconds that it took to encode."""
+    if (done := folder / "sent.json").exists():
+        size, encode_s = json.loads(done.read_text())
+        return size, encode_s
     sizes, seconds = [], []
     for node, part in enumerate(job.parts()):
         began = time.process_time()
         content = encode_part(shrink(part, history_as_for))
         seconds.append(time.process_time() - began)
         sizes.append((folder / f"{node}.part").write_bytes(content))
-    return statistics.median(sizes), statistics.median(seconds)
+    done.write_text(json.dumps(medians := (statistics.median(sizes), statistics.median(seconds))))
+    return medians
 
 
 def measure(job: LargeJob, folder: Path, history_as_for: int) -> str:
@@ -95,7 +104,7 @@ def main() -> None:
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS)[:4])
     parser.add_argument("--gloo", action="store_true", help="no GPUs, and so no host that runs ahead")
     parser.add_argument("--same-history", action="store_true", help="at each size, only what the largest job sends")
-    parser.add_argument("--keep", type=Path, help="a folder in which to leave the parts and bundles")
+    parser.add_argument("--keep", type=Path, help="a folder for the bundles and parts, which a later run uses again")
     parser.add_argument("--judge", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.judge:
@@ -104,10 +113,11 @@ def main() -> None:
     if any(ranks % 64 or ranks < 128 for ranks in options.ranks):
         parser.error("--ranks takes multiples of 64, from 128")
     print(ROW.format(*HEADS))
+    variant = " gloo" * options.gloo + f" as {max(options.ranks)}" * options.same_history
     for ranks in options.ranks:
         for fault in options.faults:
             with tempfile.TemporaryDirectory() as scratch:
-                folder = (options.keep or Path(scratch)) / f"{ranks}-{fault}".replace(" ", "-")
+                folder = (options.keep or Path(scratch)) / f"{ranks}-{fault}{variant}".replace(" ", "-")
                 folder.mkdir(parents=True, exist_ok=True)
                 job = LargeJob(ranks, fault, on_device=not options.gloo)
                 report = measure(job, folder, max(options.ranks) if options.same_history else 0)

@@ -31,7 +31,7 @@ from hangdoctor.reports.terminal import render_report, render_summary
 
 A_SCREEN = 40
 briefly = settings(seeded, max_examples=seeded.max_examples // 2)
-rooms = st.sampled_from([1, 4, 24])
+rooms = st.sampled_from([1, 4, 16])
 
 
 def verdict(snapshot):
