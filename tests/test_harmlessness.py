@@ -208,7 +208,7 @@ def test_what_a_signal_handler_raises_inside_the_agent_reaches_the_job(start):
         for _ in range(100):
             with contextlib.suppress(TimeoutError):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
-                for step in range(20_000):
+                for step in range(2_000_000):
                     hangdoctor.note(step=step)
                     with hangdoctor.phase("step"):
                         pass

@@ -4,7 +4,9 @@ import contextlib
 import glob
 import os
 import signal
+import subprocess
 import time
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -97,7 +99,9 @@ def test_dead_coordinator_is_no_dead_node(tmp_path):
 
 def test_node_whose_ranks_are_all_stopped(tmp_path):
     cluster = Cluster(tmp_path, (1, 1)).start(steady, "directory").settle()
-    (rank,) = (p for p in cluster.nodes[1].processes() if "LOCAL_RANK" in p.environ() and "job.py" in p.cmdline()[-1])
+    (rank,) = (
+        p for p in cluster.nodes[1].processes() if "LOCAL_RANK" in p.environ() and p.cmdline()[-1].endswith(".py")
+    )
     rank.suspend()
     sole_finding(cluster.diagnosis(), "frozen", [1])
 
@@ -148,9 +152,9 @@ def receives_from_a_rank_that_is_stuck(rank):
 
 
 def test_clock_skew_and_a_wait_that_one_node_takes_for_idle(tmp_path):
-    if not (library := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):
-        pytest.skip("needs libfaketime")
-    skewed = {"LD_PRELOAD": library[0], "FAKETIME": "+5h"}
+    source, library = Path(__file__).with_name("support") / "five_hours_ahead.c", tmp_path / "skew.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    skewed = {"LD_PRELOAD": str(library)}
     cluster = Cluster(tmp_path, (1, 1))
     cluster.start(receives_from_a_rank_that_is_stuck, "directory", run=None, env=lambda node: skewed if node else {})
     finding = sole_finding(cluster.settle().go().diagnosis(), "absent", [1])

@@ -215,3 +215,18 @@ def test_rank_that_arrives_between_two_nodes_parts_is_no_hang(state):
     waiter = node(0, 100, "blocked", 0)
     assert gist(merge([waiter, node(1, 100.8, state, 100.3)])) == ("healthy", [])
     assert gist(merge([waiter, node(1, 100.8, "blocked", 0.1)]))[1] == [("transport", [], [0, 1])]
+
+
+@pytest.mark.parametrize(("stopping_s", "state"), [(-0.01, "healthy"), (5, "failed")])
+def test_actor_that_is_killed_sooner_than_its_next_heartbeat(stopping_s, state):
+    snapshot, _ = simulate(Plan(tp=1, pp=1, dp=2, steps=6, fault=None, seed=3))
+    parts = sorted(split(snapshot, 1, 0, 0), key=lambda part: part.ranks[0].rank)
+    (killed,), (other,) = (part.ranks for part in parts)
+    killed.ending = Ending(killed.heartbeat_ns + SECOND // 25, status=1)
+    stopping_ns = killed.ending.at_ns + int(stopping_s * SECOND)
+    other.ending = Ending(killed.ending.at_ns + SECOND, status=1)
+    killed.observed_ns = other.observed_ns = killed.ending.at_ns + 6 * SECOND
+    parts[1].processes.append(Process(7, other.observed_ns, other.host, role="engine", stopping_ns=stopping_ns))
+    for view in killed.groups:
+        view.numbering = "backend"  # its recorder had not been found yet
+    assert gist(merge(parts))[0] == state

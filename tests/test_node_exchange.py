@@ -69,6 +69,8 @@ def test_store_keeps_strangers_out_and_outlives_the_jobs_own(open_mailroom, monk
     second.flush(60)
     assert heard(second) == [b"later"] and not second.problem
 
+    first.period_s = 1000  # or it would be the first to give up, and end the store
+    first.flush(60)
     monkeypatch.setattr(mailroom, "_CALL_S", 1.0)
     hosting, calling = (psutil.Process(room._courier._process.pid) for room in (first, second))
     hosting.send_signal(signal.SIGSTOP)

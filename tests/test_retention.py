@@ -161,7 +161,7 @@ def test_job_that_keeps_forking_fills_nothing_when_its_coordinator_is_dead(start
     job = start(job, launcher=None, run=None, count=ownership.MOST_HELPERS + 100)
     job.wait_for(coordinators)[0].kill()
     (job.folder / "go").touch()
-    job.assert_healthy()
+    assert job.wait() == 0 and job.stderr.count("hangdoctor:") == 1
     sizes = [path.stat().st_size for path in job.journals.glob("*.journal")]
     assert sizes.count(layout.FULL_SIZE) == 1 and sizes.count(layout.HELPER_SIZE) == ownership.MOST_HELPERS + 1
 

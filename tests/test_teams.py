@@ -8,7 +8,7 @@ from support.jobs import wait_for
 from support.simulator import Plan, simulate, split
 
 from hangdoctor.coordinator.incident import Joined, Told
-from hangdoctor.coordinator.nodes import team
+from hangdoctor.coordinator.nodes import mailroom, team
 from hangdoctor.coordinator.nodes.meeting import Site, Venue, find_venue
 from hangdoctor.coordinator.nodes.messages import Alarm, Standing
 from hangdoctor.coordinator.settings import Settings
@@ -97,6 +97,7 @@ def test_driver_is_told_of_each_launch_and_of_no_recovery(nodes):
 
 def test_node_that_has_judged_alone_hears_the_leaders_verdict(nodes, monkeypatch):
     monkeypatch.setattr(team, "_OUTAGE_S", 0)
+    monkeypatch.setattr(mailroom, "_STALE_S", 2)
     first, waiter, third = nodes.launch("absent", dp=3)
     assert nodes.culprit != 1
     nodes.until(lambda: len(waiter._doors._answered) == 2)

@@ -26,6 +26,7 @@ _Bounds = dict[tuple[str, str], int]
 
 _RECENT = 256  # clocks drift and are set, so only the latest operations count
 _OF_EACH_GROUP = 3
+_WAYS_TO_COUNT = {"recorder": (True,), "either": (True, False)}
 _DRIFT_NS = 1_000_000
 _GUESSED_NS = 30_000_000_000
 """The error where nothing bounds a clock, and the nodes are taken to have been looked at together."""
@@ -33,7 +34,7 @@ _GUESSED_NS = 30_000_000_000
 
 def _latest_meetings(process: Process, keys: GroupKeys) -> Iterator[tuple[Hashable, Operation]]:
     views = {view.id: keys.of(view) for view in process.groups if view.members and view.exact and not view.is_queue}
-    counted = {view.id for view in process.groups if view.numbering in ("either", "recorder")}
+    ways = {view.id: _WAYS_TO_COUNT.get(view.numbering, (False,)) for view in process.groups}
     taken: dict[Hashable, int] = {}
     for op in reversed(process.operations[-_RECENT:]):
         if op.state != "finished" or not op.finished_ns or not op.seq or op.group not in views:
@@ -46,7 +47,8 @@ def _latest_meetings(process: Process, keys: GroupKeys) -> Iterator[tuple[Hashab
             ends = (process.rank, op.peer) if op.name == "send" else (op.peer, process.rank)
             yield (views[op.group], op.seq, *ends, op.tag), op
         elif needs_everyone(op):
-            yield (views[op.group], op.seq, op.group in counted), op
+            for by_recorder in ways[op.group]:
+                yield (views[op.group], op.seq, by_recorder), op
 
 
 def _bounds(ranks: list[Process]) -> _Bounds:

@@ -159,8 +159,10 @@ def was_meant(job: Job, end: End) -> bool:
     def is_after(host: str, lapse_ns: int) -> bool:
         doubt_ns = job.clocks.doubt_ns(host, end.rank.process.host)
         # A crash may be why another node was told to stop.
-        return (-doubt_ns if end.was_killed else doubt_ns) <= lapse_ns < _SHUTDOWN_NS
+        return (-doubt_ns if end.was_killed or left_at_once else doubt_ns) <= lapse_ns < _SHUTDOWN_NS
 
+    # As a Ray actor that is killed does, sooner than its next heartbeat.
+    left_at_once = end.how == "status" and not end.rank.process.leaving_ns
     own = job.interruptions.get(end.rank.process.host, job.snapshot.interrupted_ns)
     if own and 0 <= end.at_ns - own < _SHUTDOWN_NS:
         return True
@@ -171,7 +173,8 @@ def was_meant(job: Job, end: End) -> bool:
     ):
         return True
     others = (member.process for member in job.stopping if member is not end.rank)
-    return any(is_after(other.host, end.last_alive_ns - other.stopping_ns - 1) for other in others)
+    well_ns = end.at_ns if left_at_once else end.last_alive_ns
+    return any(is_after(other.host, well_ns - other.stopping_ns - 1) for other in others)
 
 
 def was_outlived(job: Job, end: End) -> bool:

@@ -11,7 +11,7 @@ from msgspec import structs
 from hangdoctor.bundle.parts import encode_part
 from hangdoctor.coordinator.incident import Incident, Joined, Recovery, Remark, Told, holds_up_job
 from hangdoctor.coordinator.job_watch import JobWatch
-from hangdoctor.coordinator.nodes.courier import STORE
+from hangdoctor.coordinator.nodes.courier import DIRECTORY, STORE
 from hangdoctor.coordinator.nodes.door import KnownDoors, OwnDoor
 from hangdoctor.coordinator.nodes.joint_look import JointLook
 from hangdoctor.coordinator.nodes.local_share import LocalShare
@@ -41,6 +41,7 @@ _encode = msgspec.msgpack.encode
 
 _GATHERING_S = 15.0
 _GATHERING_AFTER_END_S = 4.0
+_DRIVER_S = 5.0
 _STARTING_S = 45.0
 _LINGER_S = 30.0
 _FLUSH_S = 3.0
@@ -172,7 +173,8 @@ class Team:
             return now_s - self._began_s < _STARTING_S
         heard = len(self.share.site.ranks) + sum(len(peer.card.ranks) for peer in self._roster.peers.values())
         allowed_s = _GATHERING_S if self.share.ended_s is None else _GATHERING_AFTER_END_S
-        return heard < self.share.site.world_size and now_s - tried_s < allowed_s
+        may_have_driver = self.venue.scheme not in (STORE, DIRECTORY) and now_s - tried_s < _DRIVER_S
+        return may_have_driver or (heard < self.share.site.world_size and now_s - tried_s < allowed_s)
 
     def _complaint(self) -> Iterator[Remark]:
         if (
