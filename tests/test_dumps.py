@@ -91,7 +91,7 @@ def test_dumps_that_torch_wrote(start, tmp_path, fault):
             Path(folder).mkdir(exist_ok=True)
             Path(folder, f"trace_{rank}.{folder}").write_bytes(getattr(torch._C._distributed_c10d, function)())
 
-    job = start(job, run=None, park=True, fault=fault)
+    job = start(job, run=None, park=True, env={"TORCH_FR_BUFFER_SIZE": "2000"}, fault=fault)
     job.results()
     assert sole_finding(analyze(tmp_path / "json"), fault, [1]).operations[0].seq == 4
     sole_finding(analyze(tmp_path / "pickle"), fault, [1])

@@ -36,7 +36,8 @@ def test_absent_rank_is_told_from_its_victims_on_another_group(start):
     ]
     job.wait_for(lambda: str(job.bundles[0]) in job.stderr)
     assert 'rank 3 never called all_reduce #6 on group "tp" (ranks 2-3)' in job.stderr
-    assert job.stdout == "" and job.process.poll() is None
+    assert "rank 3" not in job.stdout and "hangdoctor" not in job.stdout  # gloo itself prints there in torch 2.8
+    assert job.process.poll() is None
 
 
 def test_rank_that_holds_the_gil_is_absent_and_not_frozen(start):

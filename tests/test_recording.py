@@ -287,7 +287,7 @@ def test_spans_are_kept_in_compiled_code(start):
         step(torch.ones(1))
 
     job = start(job, 1)
-    job.wait_for(lambda: job.stdout)
+    job.wait_for(lambda: "inside" in job.stdout)
     (process,) = read_folder(job.journals)[0].ranks
     assert [(p.name, p.timeout_s) for p in process.phases] == [("checkpoint", 600), ("idle", None)]
     assert "Warning" not in job.stderr, job.stderr
