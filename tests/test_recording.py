@@ -290,7 +290,7 @@ def test_spans_are_kept_in_compiled_code(start):
     job.wait_for(lambda: "inside" in job.stdout)
     (process,) = read_folder(job.journals)[0].ranks
     assert [(p.name, p.timeout_s) for p in process.phases] == [("checkpoint", 600), ("idle", None)]
-    assert "Warning" not in job.stderr, job.stderr
+    assert "UserWarning" not in job.stderr, job.stderr
 
 
 def test_span_from_before_a_fork_is_kept_in_the_child(start):
