@@ -25,6 +25,7 @@ def hang(seed, slot, line=7, per_host=4):
 
 def compared(tmp_path, snapshots):
     for index, snapshot in enumerate(snapshots):
+        snapshot.processes[0].started_ns -= index  # each is of another launch
         save(tmp_path / f"{index}.zip", snapshot)
     result = json.loads(invoke("compare", tmp_path, "--json").output)
     shared = {trait["name"]: trait["value"] for trait in result["traits"] if trait["hangs"] == len(snapshots)}
@@ -71,3 +72,13 @@ def test_aliases_are_not_taken_for_one_host(tmp_path):
 
 def test_a_gpu_is_followed_through_anonymized_copies(tmp_path):
     assert "suspect that GPU" in compared(tmp_path, [anonymize(hang(seed, 5))[0] for seed in (1, 2)])[1]
+
+
+def test_two_looks_at_one_hang_count_once(tmp_path):
+    snapshot = hang(1, 3)
+    for index in range(2):
+        save(tmp_path / f"{index}.zip", snapshot)
+        for process in snapshot.processes:
+            process.observed_ns += 10**10
+    done = invoke("compare", tmp_path)
+    assert done.exit_code == 1 and "shows the same hang as" in done.output

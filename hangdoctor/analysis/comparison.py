@@ -154,3 +154,14 @@ def compare(diagnosed: Sequence[tuple[Snapshot, Diagnosis]]) -> Comparison:
     repeated = sorted((trait for trait in traits if trait.hangs > 1), key=lambda trait: -trait.hangs)
     conclusions = [*_input_sizes(hangs), *_machine_or_bug(hangs, shared)]
     return Comparison(hangs=len(hangs), traits=repeated, conclusions=conclusions)
+
+
+def _last_entry_ns(process: Process) -> int:
+    return max((op.entered_ns for op in process.operations), default=0)
+
+
+def moment_of(snapshot: Snapshot) -> object:
+    """Equal for two looks at one hang: the same processes, and none has got further."""
+    return frozenset(
+        (p.host, p.pid, p.started_ns, _last_entry_ns(p), p.progress and p.progress.done) for p in snapshot.watched
+    )

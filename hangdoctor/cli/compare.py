@@ -12,11 +12,11 @@ from hangdoctor.reports.text import printable
 
 
 def show_comparison(paths: list[Path], as_json: bool = False) -> None:
-    from hangdoctor.analysis.comparison import compare
+    from hangdoctor.analysis.comparison import compare, moment_of
     from hangdoctor.analysis.diagnose import diagnose
     from hangdoctor.bundle.reader import read_bundle
 
-    hangs = []
+    hangs, seen = [], dict[object, Path]()
     for path in paths:
         try:
             snapshot = read_bundle(path)
@@ -24,10 +24,12 @@ def show_comparison(paths: list[Path], as_json: bool = False) -> None:
             raise Failure(error) from None
         except OSError as error:
             raise Failure(f"cannot read {path}: {error.strerror}; give bundles, such as hangdoctor-out/*.zip") from None
-        if (diagnosis := diagnose(snapshot)).is_fault and diagnosis.findings:
-            hangs.append((snapshot, diagnosis))
-        else:
+        if not ((diagnosis := diagnose(snapshot)).is_fault and diagnosis.findings):
             say(f"leaving out {path}, which shows no fault")
+        elif (first := seen.setdefault(moment_of(snapshot), path)) != path:
+            say(f"leaving out {path}, which shows the same hang as {first}")
+        else:
+            hangs.append((snapshot, diagnosis))
     if len(hangs) < 2:
         raise Failure(
             "it takes two bundles with a fault to compare; `hangdoctor report PATH -o x.zip` makes one of dumps or logs"

@@ -43,7 +43,7 @@ def _check_out(out: str) -> None:
 @click.option(
     "--join",
     metavar="HOW",
-    help="How a job's nodes meet: auto, store, off, or a directory that all share.  [default: auto, under torchrun]",
+    help="How a job's nodes meet: auto, store, off, a directory that all share, or SCHEME://PLACE.  [default: auto]",
 )
 @click.option("--job-id", metavar="TEXT", help="Equal on all nodes of this job, where the launcher gives no name.")
 @nccl_ras_option
@@ -87,7 +87,8 @@ def run(
         status = supervisor.run(command)
     except OSError as error:  # with the statuses that a shell gives
         missing = isinstance(error, FileNotFoundError)
-        hint = "check the name and PATH" if missing else "to run a script, put python or torchrun before it"
+        is_script = not missing or os.path.isfile(command[0])
+        hint = "to run a script, put python or torchrun before it" if is_script else "check the name and PATH"
         Failure(f"cannot run {command[0]}: {error.strerror}; {hint}").show()
         status = 127 if missing else 126
     sys.exit(exit_as(status))

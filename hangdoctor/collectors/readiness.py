@@ -85,9 +85,7 @@ def _debugger() -> str:
 def _torch_folder() -> Path:
     spec = importlib.util.find_spec("torch")
     if spec is None or not spec.origin:
-        raise Unavailable(
-            "torch is not in this environment; a job that uses it needs hangdoctor in its own, except for `attach`"
-        )
+        raise Unavailable("no matter for `attach`; for `run`, install hangdoctor where the job's torch is")
     return Path(spec.origin).parent
 
 

@@ -12,6 +12,7 @@ from hangdoctor.collectors.recorder_symbols import loaded_torch_libraries
 _FIRST_CHECK_S = 2.0
 _LAST_CHECK_S = 600.0
 _START_UP_S = 1.5
+_UNWATCHED = "it is not watched, and no hang will be reported or ended"
 
 
 def advice(python: str = "python") -> str:
@@ -42,5 +43,5 @@ class MissingAgentCheck:
                 if is_settled and not is_fork and "python" in process.exe() and loaded_torch_libraries(pid):
                     self.has_spoken = True
                     python = (process.cmdline() or ["python"])[0]
-                    return f"the job's Python (pid {pid}) has no agent, so it is not watched; {advice(python)}"
+                    return f"the job's Python (pid {pid}) has no agent, so {_UNWATCHED}; {advice(python)}"
         return None

@@ -32,7 +32,8 @@ _UNPACKERS: dict[bytes, Callable[[BinaryIO], object]] = {
 }
 _NO_OUTPUT_IN = (".git", "site-packages", "dist-packages", "node_modules", "__pycache__")
 _SOURCE = re.compile(r"\.(pyi?|c|cc|cpp|cu|h|hpp|sh)$")
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+DAMAGE = (OSError, EOFError, MemoryError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+"""A damaged LZMA header can ask for gigabytes."""
 
 
 class Refusal(InputError):
