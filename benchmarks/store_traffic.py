@@ -134,14 +134,14 @@ def main() -> None:
     print(f"healthy: {healthy / 1e3:.0f} kB/s in all, {healthy / NODES:.0f} bytes a second and node")
     print(f"         {healthy * HEALTHY_S / cycles / NODES:.0f} bytes a node each time it speaks ({cycles} times)")
 
-    before, began = loopback_bytes(), time.monotonic()
+    before = loopback_bytes()
     for share in shares:
         share.alarm = Alarm.FAULT
     wait_until(lambda: sum(isinstance(event, Told) for event in news) == NODES - 1)
-    seconds, spent = time.monotonic() - began, loopback_bytes() - before
+    spent = loopback_bytes() - before
     (joined,) = [event for event in news if isinstance(event, Joined)]
     assert [finding.culprits for finding in joined.incident.diagnosis.findings] == [[job.culprit]]
-    print(f"one verdict: {spent / 1e6:.1f} MB in all, of which about {healthy * seconds / 1e6:.1f} MB were summaries")
+    print(f"one verdict: {spent / 1e6:.1f} MB in all, with the summaries meanwhile")
 
 
 if __name__ == "__main__":

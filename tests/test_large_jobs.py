@@ -31,7 +31,7 @@ from hangdoctor.reports.terminal import render_report, render_summary
 
 A_SCREEN = 40
 briefly = settings(seeded, max_examples=seeded.max_examples // 2)
-rooms = st.sampled_from([1, 4, 16])
+rooms = st.sampled_from([1, 4, 20])
 
 
 def verdict(snapshot):
@@ -204,3 +204,9 @@ def test_released_format_2_opens_whole():
     with zipfile.ZipFile(path) as bundle:
         written = json.loads(bundle.read("packs/0.json"))
     assert json.loads(msgspec.json.encode(packing.pack(snapshot.processes))) == written
+
+
+def test_shortest_history_still_shows_who_changed_its_order():
+    job = LargeJob(128, "deadlock")
+    (finding,) = diagnose(merge([shrink(part, 10**6) for part in job.parts()])).findings
+    assert (finding.kind, finding.culprits) == ("deadlock", job.culprits)

@@ -49,10 +49,14 @@ def window(job: Job, steps: int) -> Window:
 
 
 def _from_parts(workload: str, effort: Effort) -> list[Window]:
+    with running("Steps", 2, ["recorder"], workload=workload) as jobs:
+        steps = steps_in(jobs["recorder"], WINDOW_S)
+        idle_marks_ns = sum(rank["in_marks_ns"] for rank in jobs["recorder"].call("run", steps))
     with running("Steps", 2, ["watched"], workload=workload, lottery=True) as jobs:
         job = jobs["watched"]
-        steps = steps_in(job, WINDOW_S)
+        steps_in(job, WINDOW_S)
         windows = [window(job, steps) for _ in range(effort.times(6))]
+        windows = [w._replace(in_marks_ns=w.in_marks_ns - idle_marks_ns) for w in windows]
         # Apart, because the agent's thread has more to copy for a call that passed no tap.
         return [w._replace(in_taps_ns=steps * sum(job.call("taps_ns_a_step", steps // 3 + 1))) for w in windows]
 

@@ -13,7 +13,7 @@ from hangdoctor.model.snapshot import Process, Snapshot, is_side_thread
 WHOLE_UP_TO = 64
 """Ranks."""
 _OPERATIONS_IN_ALL = 1 << 18
-_FEWEST_OPERATIONS = 16
+_FEWEST_OPERATIONS = 20  # two turns of a layer's loop, and the few that a rank may get through after a slip
 _SETUP_CALLS = 2
 _OVER = ("finished", "unknown")
 

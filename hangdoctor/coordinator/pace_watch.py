@@ -9,7 +9,7 @@ from hangdoctor.coordinator.evidence import Evidence
 from hangdoctor.coordinator.incident import Incident, Remark
 from hangdoctor.model.diagnosis import Diagnosis
 
-_LOOKS_A_WINDOW = 9
+_LOOKS_A_WINDOW = 5
 CLEAR_WINDOWS = 4  # before the same slowdown is news again
 
 
