@@ -264,8 +264,9 @@ def test_thread_that_never_used_cuda_is_left_without_a_context(launch):
         device.compute(spins=True)
         hangdoctor.progress()  # still being queried as the process exits
 
-    launch(job, 1, launcher=None).assert_healthy()
-    launch(job, 1, launcher=None, env={"HANGDOCTOR_MARKERS": "0"}).assert_healthy()
+    patient = {"launcher": None, "run": ["--stall-after=1000"]}  # a slow exit beside that kernel would be a hang
+    launch(job, 1, **patient).assert_healthy()
+    launch(job, 1, **patient, env={"HANGDOCTOR_MARKERS": "0"}).assert_healthy()
 
 
 def test_record_that_blocks_leaves_other_threads_running(launch):
