@@ -28,6 +28,10 @@ class Rendezvous(NamedTuple):
     store: StoreConnection | None = None
 
 
+def heartbeat_period_s(launch: LaunchInfo) -> float:
+    return max(_MIN_PERIOD_S, launch.world_size / _RANKS_PER_SECOND)
+
+
 class RendezvousError(Exception):
     """Its message says what the user can do."""
 
@@ -107,5 +111,4 @@ def find_rendezvous(
             else "cannot tell which nodes belong to this job; set HANGDOCTOR_JOB_ID to the same value on every node"
         )
     is_host = 0 in launch.ranks or launch.int_variable("GROUP_RANK") == 0
-    period_s = max(_MIN_PERIOD_S, launch.world_size / _RANKS_PER_SECOND)
-    return Rendezvous(scheme, Meeting(place, key, is_host), job, user_secret(), period_s, store)
+    return Rendezvous(scheme, Meeting(place, key, is_host), job, user_secret(), heartbeat_period_s(launch), store)

@@ -50,23 +50,35 @@ def _read_counts(file: JournalFile) -> _Counts:
     return _Counts._make(layout.CALL_LOG_COUNTS.unpack(_read(file, layout.CALL_LOG_COUNTS_AT)))
 
 
-class CallLog:
-    """A copy of the log, for one group. The process cannot overwrite it."""
+def read_turns(file: JournalFile) -> float:
+    """How many times the process has filled its log."""
+    return _read_counts(file).logged / layout.CALL_LOG.slots
 
-    def __init__(self, file: JournalFile, group: Group) -> None:
-        self._group, self._decoder = group, records.Decoder(file, {group.id: group})
-        header = file.header()
-        slot = records.read_groups(file, header).get(group.id)
-        self._flags = slot.flags if slot else layout.GROUP_RACED
-        digests = (digest for digest in read_digests(file, header.group_limit) if digest.group == group.id)
-        self._digest = next(digests, StoredDigest(group.id, 0, 0, b""))
+
+class RawLog:
+    """A copy of the log, for all groups. The process cannot overwrite it."""
+
+    def __init__(self, file: JournalFile) -> None:
+        self.digests = read_digests(file, file.header().group_limit)
         before = _read_counts(file)
-        content, self._descriptions = _read(file, layout.CALL_LOG), _read(file, layout.CALL_DESCRIPTIONS)
-        self._counts = _read_counts(file)
+        content, self.descriptions = _read(file, layout.CALL_LOG), _read(file, layout.CALL_DESCRIPTIONS)
+        self.counts = _read_counts(file)
         slots, size = layout.CALL_LOG.slots, layout.LOGGED_CALL.size
-        intact = max(0, min(before.logged, slots, slots - 1 - (self._counts.logged - before.logged)))
+        intact = max(0, min(before.logged, slots, slots - 1 - (self.counts.logged - before.logged)))
         end = before.logged % slots * size
-        self._entries = memoryview(content[end:] + content[:end])[(slots - intact) * size :]
+        self.entries = memoryview(content[end:] + content[:end])[(slots - intact) * size :]
+
+
+class CallLog:
+    """One group's calls, in an earlier copy of the log or in a new one."""
+
+    def __init__(self, file: JournalFile, group: Group, raw: RawLog | None = None) -> None:
+        self._group, self._decoder = group, records.Decoder(file, {group.id: group})
+        slot, raw = records.read_groups(file, file.header()).get(group.id), raw or RawLog(file)
+        self._flags = slot.flags if slot else layout.GROUP_RACED
+        digests = (digest for digest in raw.digests if digest.group == group.id)
+        self._digest = next(digests, StoredDigest(group.id, 0, 0, b""))
+        self._entries, self._descriptions, self._counts = raw.entries, raw.descriptions, raw.counts
         self._calls: dict[int, Operation | None] = {}
 
     def _description(self, at: int, size: int) -> bytes:

@@ -1,6 +1,6 @@
 """Builds snapshots of a job that has agents: its journals first, then the sources of evidence."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from hangdoctor.analysis.align.job import Job
@@ -15,6 +15,7 @@ from hangdoctor.collectors.source import Agent, Stage, Target
 from hangdoctor.collectors.stacks import agent_stacks
 from hangdoctor.journal.transfers import read_transfers
 from hangdoctor.model.snapshot import Process, Role, Snapshot, Thresholds
+from hangdoctor.monitor.targets.job.call_logs import KeptCalls, with_kept_calls
 from hangdoctor.monitor.tracked_process import TrackedProcess
 from hangdoctor.readers.snapshot_masking import mask_snapshot
 
@@ -30,13 +31,16 @@ _MAX_PAUSE_S = 1.5
 class SnapshotBuilder:
     """For one sample of a job. After `ask_agents`, its snapshots also hold the agents' answers."""
 
-    def __init__(self, members: Members, thresholds: Thresholds, interrupted_ns: int) -> None:
-        self._members, self._thresholds, self._interrupted_ns = members, thresholds, interrupted_ns
+    def __init__(
+        self, members: Members, thresholds: Thresholds, interrupted_ns: int, kept: Sequence[KeptCalls] = ()
+    ) -> None:
+        self._members, self._thresholds, self._interrupted_ns, self._kept = members, thresholds, interrupted_ns, kept
         self._answers: dict[TrackedProcess, bool | None] = {}
         self._collector = shared_collector()
 
     def _snapshot(self, newest: int | None, everyone: bool = False) -> Snapshot:
-        return mask_snapshot(self._unmasked(lambda tracked: tracked.read(newest, self._answers.get(tracked)), everyone))
+        snapshot = self._unmasked(lambda tracked: tracked.read(newest, self._answers.get(tracked)), everyone)
+        return with_kept_calls(mask_snapshot(snapshot), self._kept)
 
     def _unmasked(self, read: Callable[[TrackedProcess], Process], everyone: bool = False) -> Snapshot:
         processes = []

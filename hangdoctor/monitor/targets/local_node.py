@@ -3,12 +3,15 @@
 from hangdoctor.cluster.joining import aged
 from hangdoctor.cluster.local_node import LaunchInfo
 from hangdoctor.cluster.messages import Alarm, KillStage, NodeStatus
+from hangdoctor.cluster.rendezvous import heartbeat_period_s
 from hangdoctor.model.call_log import Digest
 from hangdoctor.model.clock import Clock
 from hangdoctor.model.snapshot import Snapshot
 from hangdoctor.monitor.faults import origin_ranks
 from hangdoctor.monitor.job_monitor import JobMonitor
 from hangdoctor.monitor.targets.job.call_logs import with_kept_calls
+
+_PERIODS_UNTIL_ASKED, _SLACK_S = 6, 7.0  # from a call until the leader's request for it has arrived
 
 
 class JobNode:
@@ -56,6 +59,10 @@ class JobNode:
         target = self._job.target
         self._launch, self._refreshed_s = self._job.launch_info(), self._clock.monotonic()
         self.status, self.digests = self._read_status(has_ended), tuple(self.call_logs.shared_digests(target.ranks))
+        if self.digests:
+            needed_for_s = _PERIODS_UNTIL_ASKED * heartbeat_period_s(self._launch) + _SLACK_S
+            files = {rank.pid: rank.file for rank in target.ranks}
+            self.call_logs.histories.refresh(files, needed_for_s, self._refreshed_s)
         self.is_running = not has_ended and not any(rank.has_ended for rank in target.ranks)
         if has_ended:
             needs_detail = self.status.alarm or self.status.failed_ranks

@@ -10,14 +10,13 @@ from msgspec.structs import replace
 
 from hangdoctor.analysis.align.digests import DigestComparison, classes, first_difference
 from hangdoctor.journal import call_log, records
-from hangdoctor.journal.call_log import CallLog
+from hangdoctor.journal.call_log_history import CallLogHistories, ExtendedCallLog
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.model.call_log import CallRange, Digest
 from hangdoctor.model.code import Frames
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.operations import Excerpt, Group
 from hangdoctor.model.snapshot import Process, Snapshot
-from hangdoctor.monitor.snapshots import SnapshotBuilder
 from hangdoctor.monitor.tracked_process import TrackedProcess
 from hangdoctor.readers.snapshot_masking import mask_snapshot
 
@@ -49,13 +48,6 @@ def with_kept_calls(snapshot: Snapshot, kept: Sequence[KeptCalls]) -> Snapshot:
         if calls.pid in processes:
             calls.add_to(processes[calls.pid])
     return mask_snapshot(replace(snapshot, processes=list(processes.values())))
-
-
-class SnapshotsWithKeptCalls(SnapshotBuilder):
-    kept: Sequence[KeptCalls] = ()
-
-    def _snapshot(self, newest: int | None, everyone: bool = False) -> Snapshot:
-        return with_kept_calls(super()._snapshot(newest, everyone), self.kept)
 
 
 def _key(group: Group) -> int:
@@ -103,7 +95,8 @@ class CallLogs:
         self._comparisons: dict[int, DigestComparison[int]] = {}
         """By key, the group that has moved on last at the end."""
         self._uncompared: set[int] = set()
-        self._copies: dict[tuple[int, int], CallLog] = {}
+        self._copies: dict[tuple[int, int], ExtendedCallLog] = {}
+        self.histories = CallLogHistories()
         self.found: list[KeptCalls] = []
         """The calls that differ among this node's ranks."""
         self.requested: list[KeptCalls] = []
@@ -148,10 +141,10 @@ class CallLogs:
         if position is not None:
             self.found += self._keep(key, position, {(key, pid): log for pid, log in logs.items()})
 
-    def _copy(self, key: int, pid: int) -> CallLog:
-        return CallLog(self._ranks[pid].file, self._ranks[pid].groups[key])
+    def _copy(self, key: int, pid: int) -> ExtendedCallLog:
+        return self.histories.log(pid, self._ranks[pid].file, self._ranks[pid].groups[key])
 
-    def _keep(self, key: int, position: int, copies: dict[tuple[int, int], CallLog]) -> list[KeptCalls]:
+    def _keep(self, key: int, position: int, copies: dict[tuple[int, int], ExtendedCallLog]) -> list[KeptCalls]:
         logs = {pid: copies.get((key, pid)) or self._copy(key, pid) for pid in self._digests(key)}
         kept = []
         for pid, log in logs.items():

@@ -31,7 +31,7 @@ from hangdoctor.monitor.snapshots import TAIL_OPERATIONS, WATCHED, Members, Snap
 from hangdoctor.monitor.stragglers import StragglerTracker, straggler_message
 from hangdoctor.monitor.target import Sample, Symptom, Target
 from hangdoctor.monitor.targets.job import recovery
-from hangdoctor.monitor.targets.job.call_logs import CallLogs, KeptCalls, SnapshotsWithKeptCalls
+from hangdoctor.monitor.targets.job.call_logs import CallLogs, KeptCalls
 from hangdoctor.monitor.targets.job.remarks import BackgroundWaitTracker
 from hangdoctor.monitor.targets.job.sampling import FIRST_SAMPLE_NS, SamplingSchedule
 from hangdoctor.monitor.targets.job.stuck_transfers import StuckTransferTracker
@@ -154,9 +154,7 @@ class JobTarget(Target):
 
     def _new_builder(self, progress_s: float | None = None, kept: Sequence[KeptCalls] = ()) -> SnapshotBuilder:
         thresholds = structs.replace(self.thresholds, progress_s=progress_s or self.thresholds.progress_s)
-        builder = SnapshotsWithKeptCalls(self.members, thresholds, self.interrupted_ns)
-        builder.kept = kept
-        return builder
+        return SnapshotBuilder(self.members, thresholds, self.interrupted_ns, kept)
 
     def _forget_settled_calls(self, diagnosis: Diagnosis) -> None:
         """Once reported or refuted, a wrong result must not hide what the job does next."""
