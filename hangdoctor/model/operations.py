@@ -176,6 +176,12 @@ class Group(Struct, omit_defaults=True, gc=False):
     excerpt: Excerpt | None = None
 
     @property
+    def key(self) -> tuple[object, ...]:
+        """Equal on all members, within one world. It lists only a few of them, as all would cost its size squared."""
+        members = self.members or ()
+        return self.generation, self.name, self.backend, len(members), members[:2], members[-1:]
+
+    @property
     def title(self) -> str:
         if self.label == "default_pg" or (self.name == "0" and not self.foreign):
             return "default"
