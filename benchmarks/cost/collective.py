@@ -6,22 +6,25 @@ from collections import defaultdict
 from benchmarks.cost.figures import Effort, Figure, Row, median
 from benchmarks.cost.jobs import SETUPS, Job, in_turns, running
 
-_CALLS = {"fake": 500, "gloo": 200}
+_CALLS = {"fake": 250, "gloo": 100}
+_BATCHES_A_TURN = 12
 _SETUPS = {"fake": ["bare", "recorder", "watched"], "gloo": ["detail", "bare", "recorder", "watched"]}
 
 
 def _batches(jobs: dict[str, Job], backend: str, rounds: int) -> dict[str, list[float]]:
     """Untapped is the watched process, with torch's own methods put back."""
     batches = defaultdict(list)
-    for name in in_turns([*_SETUPS[backend], "untapped"], rounds):
-        job = jobs.get(name, jobs["watched"])
-        batches[name] += job.call("cpu_ns_a_call", backend, _CALLS[backend], name != "untapped")
+    for name in in_turns(_SETUPS[backend], rounds):
+        (turn,) = jobs[name].call("turn", backend, _CALLS[backend], _BATCHES_A_TURN)
+        batches[name].append(turn["tapped"])
+        if name == "watched":
+            batches["untapped"].append(turn["untapped"])
     return batches
 
 
 def _background_ns(job: Job, backend: str) -> float:
     """The agent's threads and the coordinator, for each call of an unbroken run."""
-    count = 200 * _CALLS[backend]
+    count = 400 * _CALLS[backend]
     job.call("cpu_ns_a_call", backend, count // 5)
     before_ns = job.call("agent_threads_ns")[0] + job.coordinator_cpu_ns()
     job.call("cpu_ns_a_call", backend, count)
@@ -66,7 +69,7 @@ def measure(effort: Effort) -> list[Row]:
         Row(
             "Time added per collective, ours / the Flight Recorder's",
             median(launch["gloo ours"] / launch["gloo recording"] for launch in launches),
-            limit=0.7,
+            limit=0.3,
             aim=0.1,
             parts={
                 "gloo all_reduce: added by the taps": microseconds("gloo taps"),

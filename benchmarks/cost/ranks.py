@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import hangdoctor
 from benchmarks.cost import probes
+from benchmarks.cost.jobs import in_turns
 from benchmarks.cost.workloads import BATCH, DEPTH, WORKLOADS, deep
 from hangdoctor.agent import api
 
@@ -92,6 +94,13 @@ class Calls(Rank):
         agent_ns = self.agent_threads_ns if self.watched else int
         before_ns = agent_ns()
         return float(deep(DEPTH, self._repeat, backend, count) - (agent_ns() - before_ns)) / count
+
+    def turn(self, backend: str, count: int, batches: int) -> dict[str, float]:
+        """The median batch, with and without the taps. They alternate quickly, because the machine's speed drifts."""
+        found: dict[str, list[float]] = {"tapped": [], "untapped": []}
+        for name in in_turns(list(found), batches // 2):
+            found[name].append(self.cpu_ns_a_call(backend, count, name == "tapped"))
+        return {name: statistics.median(times) for name, times in found.items()}
 
     def operate(self, count: int) -> int:
         """Mostly on the fake backend, for speed. Returns the bytes that the rank then holds."""
