@@ -5,8 +5,7 @@
 #define CALLED_FRAMES 2 /* a library's outermost: a function, and perhaps its decorator */
 #define APP_FRAMES 3
 #define MAX_STEPS (MAX_SITE_FRAMES + CALLED_FRAMES + APP_FRAMES)
-/* Twice a site's depth, since the interpreter may put a frame of its own under each. */
-#define HASHED_FRAMES (2 * MAX_SITE_FRAMES)
+#define INNERMOST_FRAMES 4 /* usually two of torch's, and two of its caller's */
 
 static struct known_code *code_slot(PyCodeObject *code) {
     uint64_t hash = hash_word(HASH_SEED, (uintptr_t)code);
@@ -62,14 +61,15 @@ static void describe_site(struct interned *site, const struct step *steps, size_
 
 struct walk {
     struct step steps[MAX_STEPS];
-    size_t count, depth; /* how many frames were kept, and how many were seen */
+    size_t count;        /* how many frames were kept */
+    running_frame *last; /* the outermost that was seen */
     bool is_whole;
 };
 
 /* Returns false if the frame's code cannot be learned, which ends the walk. */
 static bool visit(struct walk *walk, running_frame *frame, struct step *step) {
     *step = (struct step){learn_code(code_of(frame)), instruction_of(frame)};
-    walk->depth++;
+    walk->last = frame;
     return walk->is_whole = step->code;
 }
 
@@ -107,45 +107,51 @@ static struct interned *find_site(running_frame *frame, struct walk *walk) {
     return interned;
 }
 
-/* Leaves in `rest` the first frame that it did not take. */
-static uint64_t hash_frames(uint64_t hash, running_frame **rest, int count) {
+/* Leaves in `rest` the first frame that it did not take. The caller mixes the result, to keep this loop short. */
+static inline uint64_t hash_frames(uint64_t hash, running_frame **rest, uint32_t count) {
     running_frame *frame = *rest;
-    for (; frame && count; frame = any_caller_of(frame), count--) hash = hash_word(hash, instruction_key(frame));
+    for (; frame && count; frame = any_caller_of(frame), count--)
+        hash = (hash + instruction_key(frame)) * HASH_MULTIPLIER;
     *rest = frame;
     return hash;
 }
 
-/* An entry with no digest says that the site depends on deeper frames. It is then under the whole stack's hash. */
-static struct interned *deep_entry(const struct interned *marker, uint64_t *hash, running_frame **rest) {
-    *hash = hash_frames(*hash, rest, INT_MAX);
-    size_t slot = *hash % RECENT_STACKS;
-    return &state.recent_stacks[slot ^ (&state.recent_stacks[slot] == marker)];
+/* Hashes the innermost frames, and as many of their callers as any site that begins with them has needed. */
+static inline uint64_t hash_stack(running_frame *frame, uint32_t **callers_needed) {
+    uint64_t hash = hash_frames(HASH_SEED, &frame, INNERMOST_FRAMES);
+    *callers_needed = &state.callers_needed[(hash >> 32) % STACK_BEGINNINGS];
+    hash = hash_frames(hash, &frame, **callers_needed);
+    return hash_word(hash ^ hash >> 32, !frame); /* a stack that ends here is not one that goes on */
 }
 
-/* For a stack whose first entry, at `hash`, is not its site. Returns NULL as find_site() does. */
-static COLD struct interned *look_further(running_frame *frame, running_frame *rest, uint64_t hash) {
-    struct interned *recent = &state.recent_stacks[hash % RECENT_STACKS];
-    if (recent->hash == hash) recent = deep_entry(recent, &hash, &rest);
-    if (recent->hash == hash && recent->digest) return recent;
+/* The interpreter's own frames count, also those after `last`: only what follows them shows if the stack ends. */
+static uint32_t count_frames(running_frame *frame, running_frame *last) {
+    uint32_t count = 0;
+    for (running_frame *end = last ? caller_of(last) : NULL; frame != end; frame = any_caller_of(frame)) count++;
+    return count;
+}
+
+/* Returns NULL as find_site() does. */
+static COLD struct interned *learn_stack(running_frame *frame) {
     struct walk walk;
-    walk.count = walk.depth = 0, walk.is_whole = true;
+    walk.count = 0, walk.last = NULL, walk.is_whole = true;
     struct interned *found = find_site(frame, &walk);
-    if (!found) return NULL;
-    if (rest && walk.depth > MAX_SITE_FRAMES) {
-        *recent = (struct interned){hash, 0, 0};
-        recent = deep_entry(recent, &hash, &rest);
-    }
-    if (walk.is_whole) *recent = (struct interned){hash, found->id, found->digest};
+    if (!found || !walk.is_whole) return found;
+    uint32_t *callers_needed, frames = count_frames(frame, walk.last);
+    hash_stack(frame, &callers_needed);
+    if (frames > INNERMOST_FRAMES + *callers_needed) *callers_needed = frames - INNERMOST_FRAMES;
+    uint64_t hash = hash_stack(frame, &callers_needed);
+    state.recent_stacks[hash % RECENT_STACKS] = (struct interned){hash, found->id, found->digest};
     return found;
 }
 
 HOT int site_of(PyFrameObject *innermost, uint32_t *site, uint32_t *digest) {
     if (!journal_is_grown()) return 0;
-    running_frame *frame = innermost ? frame_of_object(innermost) : innermost_frame(PyThreadState_Get()), *rest = frame;
-    uint64_t hash = hash_frames(HASH_SEED, &rest, HASHED_FRAMES);
-    hash += !rest; /* a stack that ends here is not one that goes on */
+    running_frame *frame = innermost ? frame_of_object(innermost) : innermost_frame(PyThreadState_Get());
+    uint32_t *callers_needed;
+    uint64_t hash = hash_stack(frame, &callers_needed);
     const struct interned *found = &state.recent_stacks[hash % RECENT_STACKS];
-    if (found->hash != hash || !found->digest) found = look_further(frame, rest, hash);
+    if (found->hash != hash) found = learn_stack(frame);
     if (!found) return PyErr_Occurred() ? report_internal_error(LOST_OPERATIONS) : 0;
     *site = found->id;
     *digest = found->digest;

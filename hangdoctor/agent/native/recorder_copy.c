@@ -4,7 +4,7 @@
 
 #define MAX_HEAD 256
 #define MAX_ENTRY 1024
-#define BATCH 64
+#define BATCH 128
 #define MIN_ENTRIES_TO_SLOW_DOWN 100
 #define MAX_EVENTS_TO_SLOW_DOWN 600 /* per heartbeat; with more, the recorder could wrap between two reads */
 #define URGENT_AFTER_UNTAPPED_NS 3000000000u

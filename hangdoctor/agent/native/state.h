@@ -18,6 +18,7 @@
 #define OPTIONS_TYPES 16
 #define RECENT_CALLS 4096
 #define RECENT_STACKS 128
+#define STACK_BEGINNINGS 128
 
 struct heartbeat {
     bool started;
@@ -79,7 +80,8 @@ struct state {
         uint32_t serial;
     } last_exception;
     uint32_t dtype_texts[DTYPE_SLOTS];            /* by torch's ScalarType */
-    struct interned recent_stacks[RECENT_STACKS]; /* call sites, by a hash of the whole stack */
+    struct interned recent_stacks[RECENT_STACKS]; /* call sites, by a hash of the frames that decide them */
+    uint32_t callers_needed[STACK_BEGINNINGS];    /* how many those are, by a hash of the innermost frames */
     bool shapes_busy;
     struct details shapes;
 

@@ -124,20 +124,6 @@ uint32_t intern_code(struct intern_table *table, const char *file, const char *f
     return intern_text(table, text, (size_t)size);
 }
 
-HOT void details_reset(struct details *details) {
-    details->size = 0;
-    details->overflowed = false;
-}
-
-HOT void details_add(struct details *details, uint64_t number) {
-    if (details->size + 10 > MAX_DETAILS) {
-        details->overflowed = true;
-        return;
-    }
-    for (; number >= 0x80; number >>= 7) details->bytes[details->size++] = (uint8_t)(number | 0x80);
-    details->bytes[details->size++] = (uint8_t)number;
-}
-
 HOT void details_store(const struct details *details, struct op *op) {
     size_t size = details->overflowed ? 0 : details->size;
     op->details_size = (uint16_t)size;
@@ -162,6 +148,9 @@ HOT void op_publish(struct op *slot, const struct op *op) {
 HOT void op_append(struct op *ring, size_t slots, uint64_t *closed, const struct op *op) {
     op_publish(&ring[*closed % slots], op);
     PUBLISH(*closed, *closed + 1);
+    /* The ring is larger than the CPU's nearest caches, so the next write would wait for its slot. */
+    const char *next = (const char *)&ring[*closed % slots];
+    for (size_t at = 0; at < sizeof *op; at += 64) __builtin_prefetch(next + at, 1);
 }
 
 /* An unused slot, else that of the group destroyed longest ago. */

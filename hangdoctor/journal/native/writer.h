@@ -23,6 +23,7 @@
 #define INTERN_SLOTS 8192
 #define MAX_SITE_FRAMES 64
 #define HASH_SEED 0xcbf29ce484222325u
+#define HASH_MULTIPLIER 0x9e3779b97f4a7c15u
 
 /* NULL until first opened. From then on all of it can be touched: where no file backs it, private memory does.
    So a call that a fork has interrupted can go on in the child. */
@@ -39,7 +40,7 @@ static inline int recorder_slots_in_use(void) {
 }
 
 static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
+    hash = (hash ^ word) * HASH_MULTIPLIER;
     return hash ^ (hash >> 29);
 }
 
@@ -75,8 +76,19 @@ struct interned *intern_find(struct intern_table *table, uint64_t hash);        
 uint32_t intern_text(struct intern_table *table, const void *bytes, size_t size); /* 0 when full */
 uint32_t intern_code(struct intern_table *table, const char *file, const char *function);
 
-void details_reset(struct details *details);
-void details_add(struct details *details, uint64_t number);
+static inline void details_reset(struct details *details) { details->size = 0, details->overflowed = false; }
+
+static inline void details_add(struct details *details, uint64_t number) {
+    size_t size = details->size;
+    if (size + 10 > MAX_DETAILS) {
+        details->overflowed = true;
+        return;
+    }
+    for (; number >= 0x80; number >>= 7) details->bytes[size++] = (uint8_t)(number | 0x80);
+    details->bytes[size++] = (uint8_t)number;
+    details->size = size;
+}
+
 void details_store(const struct details *details, struct op *op);
 
 void op_publish(struct op *slot, const struct op *op);

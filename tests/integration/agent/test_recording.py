@@ -237,6 +237,44 @@ def test_sites_are_the_frames_that_python_reports(start):
     assert [[[f.line, f.function] for f in site if f.file.endswith("job.py")] for site in sites] == job.results()[0]
 
 
+def test_stacks_that_begin_alike_keep_their_own_sites(start):
+    def job(rank):
+        import copy
+        import functools
+        import random
+        import threading
+        import traceback
+
+        def issue():
+            stack, _ = traceback.extract_stack(), dist.barrier()
+            own = [[frame.lineno, frame.name] for frame in reversed(stack) if frame.filename.endswith("job.py")]
+            expected.append(own[:6])
+
+        def directly(inner):
+            inner()
+
+        def through_c(inner):
+            sorted("x", key=lambda _: inner())
+
+        def through_the_standard_library(inner):
+            copy.deepcopy([[type("Hook", (), {"__deepcopy__": lambda *_: inner()})()]])
+
+        expected, lots, calls = [], random.Random(0), []
+        for _ in range(60):
+            calls.append(functools.partial(directly, issue))
+            for way in lots.choices([directly, through_c, through_the_standard_library], k=lots.randrange(6)):
+                calls[-1] = functools.partial(way, calls[-1])
+        for call in lots.choices(calls, k=300):
+            (thread := threading.Thread(target=call)).start()  # a stack that can end before the sixth frame
+            thread.join()
+        return expected
+
+    job = start(job, 1, park=True)
+    (process,) = job.histories()
+    sites = [process.sites[op.site] for op in process.operations]
+    assert [[[f.line, f.function] for f in site if f.file.endswith("job.py")] for site in sites] == job.results()[0]
+
+
 def test_stacks_read_as_faulthandlers_do(tmp_path):
     def größe(depth):
         return größe(depth - 1) if depth else (arrived.release(), leave.acquire(), leave.release())
