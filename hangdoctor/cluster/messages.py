@@ -87,6 +87,8 @@ class NodeStatus(Struct, array_like=True):
     new_fault_token: int = 0
     """Nonzero while, during an incident, the node sees a fault that has not been reported. New for each such fault."""
     kill_stage: KillStage = KillStage.NONE
+    standstill: tuple[int, ...] = ()
+    """Digests of where its ranks stand, once every one waits, is stopped, or is in a long sleep."""
 
 
 class Heartbeat(Struct, array_like=True):
