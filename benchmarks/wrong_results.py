@@ -1,6 +1,6 @@
 """Seconds from one mismatched collective in a fast loop to its bundle, at default settings, on three ranks.
 
-python benchmarks/wrong_results.py [ROUNDS]
+python benchmarks/wrong_results.py [ROUNDS [LOOP ...]]
 
 The two nodes are two `hangdoctor run` on this machine, which meet over loopback. torch's fake backend sends nothing, so
 its loop is as fast as Python can issue collectives.
@@ -22,21 +22,37 @@ from pathlib import Path
 from time_to_verdict import HANGDOCTOR
 
 LAYOUTS = {"one node": (3,), "two nodes": (2, 1)}
-LOOPS = {"gloo": ("gloo", 50, 0.0), "fake, with pauses": ("fake", 1000, 0.02), "fake": ("fake", 1000, 0.0)}
-"""The backend, the calls of a step, and the seconds of sleep after it."""
+LOOPS = {
+    "gloo": ("reduce op", "gloo", 50, 0.0),
+    "gloo, from C++": ("data type", "gloo", 50, 0.0),
+    "gloo, all_to_all": ("splits", "gloo", 50, 0.0),
+    "fake, with pauses": ("reduce op", "fake", 1000, 0.02),
+    "fake": ("reduce op", "fake", 1000, 0.0),
+}
+"""What differs, the backend, the calls of a step, and the seconds of sleep after it."""
 WAIT_S = 15.0
 JOB = """
 import os, signal, sys, time, torch, torch.distributed as dist, torch.testing._internal.distributed.fake_pg
+from torch.distributed import _functional_collectives as functional
 signal.alarm(180)
-backend, calls_per_step, pause_s, healthy_s = sys.argv[1], int(sys.argv[2]), *map(float, sys.argv[3:])
+fault, backend, calls_per_step, pause_s, healthy_s = *sys.argv[1:3], int(sys.argv[3]), *map(float, sys.argv[4:])
 dist.init_process_group("gloo")
 rank, group, values = dist.get_rank(), dist.new_group(backend=backend), torch.zeros(4)
+
+def call(is_wrong=False):
+    if fault == "reduce op":
+        dist.all_reduce(values, dist.ReduceOp.MAX if is_wrong else dist.ReduceOp.SUM, group)
+    elif fault == "data type":
+        functional.all_reduce(values.int() if is_wrong else values, "sum", group).wait()
+    else:
+        sent = [1, 1, 2] if is_wrong else [2, 2, 2]
+        dist.all_to_all_single(torch.zeros(6), torch.zeros(sum(sent)), [2, 2, 2], sent, group)
 
 def work_until(condition):
     calls, stops = 0, torch.zeros(1)
     while not stops:
         for _ in range(calls_per_step):
-            dist.all_reduce(values, group=group)
+            call()
         time.sleep(pause_s)
         calls, stops = calls + calls_per_step, stops + condition()
         dist.all_reduce(stops)
@@ -46,7 +62,7 @@ began = time.time()
 calls = work_until(lambda: time.time() > began + healthy_s)
 if rank == 2:
     print(time.time(), calls + 1, calls / (time.time() - began), flush=True)
-dist.all_reduce(values, dist.ReduceOp.MAX if rank == 2 else dist.ReduceOp.SUM, group)
+call(is_wrong=rank == 2)
 work_until(lambda: os.path.exists("stop"))
 dist.destroy_process_group()  # or gloo may abort at exit, and the other node waits five minutes for this one
 """
@@ -93,9 +109,9 @@ def measure(layout: tuple[int, ...], loop: str) -> tuple[float | None, float]:
         return took_s, rate
 
 
-def main(rounds: int = 5) -> None:
-    for (name, layout), loop in itertools.product(LAYOUTS.items(), LOOPS):
-        results, rates = zip(*(measure(layout, loop) for _ in range(rounds)), strict=True)
+def main(rounds: str = "5", *loops: str) -> None:
+    for (name, layout), loop in itertools.product(LAYOUTS.items(), loops or LOOPS):
+        results, rates = zip(*(measure(layout, loop) for _ in range(int(rounds))), strict=True)
         times = list(filter(None, results))
         took = f" in {statistics.median(times):.1f} s ({min(times):.1f}-{max(times):.1f})" if times else ""
         rate = f"{statistics.median(rates):,.0f} collectives a second"
@@ -103,4 +119,4 @@ def main(rounds: int = 5) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -68,7 +68,9 @@ def intern(text: str, /) -> int: ...
 def site() -> int:
     """Interns the current Python stack."""
 
-def add_group(flags: int, created_ns: int, name: str, members: int, description: str, /) -> int:
+def add_group(
+    flags: int, created_ns: int, name: str, members: int, description: str, rank_and_size: tuple[int, int] = ..., /
+) -> int:
     """Returns the group's slot, or -1 if every slot holds a live group."""
 
 def close_group(slot: int, /) -> None: ...

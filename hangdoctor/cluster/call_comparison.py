@@ -11,7 +11,7 @@ import zlib
 
 import msgspec
 
-from hangdoctor.analysis.align.digests import DigestComparison, first_difference
+from hangdoctor.analysis.align.digests import DigestComparison, comparison_of, first_difference
 from hangdoctor.cluster.messages import Difference, LeaderState, Part, RangeRequest, Source, range_topic
 from hangdoctor.cluster.session import ClusterSession
 from hangdoctor.model.call_log import CallRange, Digest
@@ -99,7 +99,7 @@ class ComparisonLeader:
 
     def _compare(self, is_last: bool) -> None:
         session, by_group = self._session, self._digests()
-        self._comparisons = {key: self._comparisons.get(key) or DigestComparison() for key in by_group}
+        self._comparisons = {key: self._comparisons.get(key) or comparison_of(key) for key in by_group}
         for key, comparison in self._comparisons.items():
             may_compare = is_last or not comparison.is_paused(session.clock.monotonic())
             if may_compare and (found := comparison.compare(by_group[key])):
@@ -119,13 +119,14 @@ class ComparisonLeader:
         messages, now_s = session.bus.take(topic), session.clock.monotonic()
         missing = {sender for sender, _ in request.sources} - self._answers.keys()
         for sender in missing & (messages or {}).keys():
-            if messages and (ranges := _decode_ranges(messages[sender], request.number)) is not None:
-                self._answers[sender] = ranges
+            if messages and (answer := _decode_ranges(messages[sender], request.number)) is not None:
+                self._answers[sender] = answer
         if not missing <= self._answers.keys() and now_s < self._deadline_s:
             if messages is not None:
                 session.bus.fetch(topic)
             return
-        position = first_difference([each for ranges in self._answers.values() for each in ranges])
+        ranges = [each for answer in self._answers.values() for each in answer]
+        position = first_difference(ranges + [CallRange([], {})] * (len(request.sources) - len(ranges)))
         self._comparisons[request.group].conclude(position is not None, now_s)
         if position is not None:
             session.node.call_logs.keep(request.group, position)

@@ -162,7 +162,7 @@ OP = Record(
     thread="Q",
     entered_ns="Q",
     returned_ns="Q",
-    waited_ns="Q",
+    waited_ns="Q",  # in a copy of a Flight Recorder entry: `entered_ns` of the tapped call that made it, or 0
     finished_ns="Q",
     spill_at="Q",
     flags="I",
@@ -222,12 +222,22 @@ KNOWN_CALL = Record(hash="Q", at="I", signature="I")  # the writer's index of th
 # A sum over what must be equal on all members. sums[2 * level + n % 2] has the calls up to position n << level, for the
 # two largest n that the group has reached. So members that are d positions apart have a sum in common, at most 2d back.
 CALL_DIGEST = Record(group="I", count="I", position="Q", sums=Raw(f"{2 * DIGEST_LEVELS}I"))
+# Two more logs have the same parts. The recorder log has the Flight Recorder's entries, at its positions. An entry
+# that a tapped call made has that call's time with this bit set, and the group in place of a description.
+LOGGED_TAPPED_SHIFT = 63
+# The splits log has each all_to_all with its sizes. In place of a peer, a description has the call's balance: a hash
+# of what it sends, less one of what it expects. The balances of all members add up to 0, and so do their digests.
+GROUP_PLACE = Record(rank="I", size="I")  # of this process in a group; the size is 0 if unknown
+# Not in the file: a collective that each replay of a CUDA graph adds to the call log.
+CAPTURED_CALL = Record(sequence="I", template="I", among_captured="I", among_sequence="I", group_slot="I")
 
 # The file, from its first byte to its last.
 HEADER_AT = Region(0, 1, HEADER)
 COUNTERS_AT = Region(HEADER_AT.end, 1, COUNTERS)
 LOSSES_AT = Region(COUNTERS_AT.end, 1, LOSSES)
 CALL_LOG_COUNTS_AT = Region(368, 1, CALL_LOG_COUNTS)
+RECORDER_LOG_COUNTS_AT = Region(CALL_LOG_COUNTS_AT.end, 1, CALL_LOG_COUNTS)
+SPLITS_LOG_COUNTS_AT = Region(RECORDER_LOG_COUNTS_AT.end, 1, CALL_LOG_COUNTS)
 CONTROL_AT = Region(512, 1, CONTROL)
 TRANSFERS_POSTED_AT = Region(1016, 1, TRANSFERS_POSTED)
 TRANSFERS = Region(TRANSFERS_POSTED_AT.end, 2, 1536)
@@ -252,11 +262,20 @@ CALL_DIGESTS = Region(TEXT.end, GROUPS.slots, CALL_DIGEST)  # in the order of GR
 KNOWN_CALLS = Region(CALL_DIGESTS.end, 4096, KNOWN_CALL)
 CALL_DESCRIPTIONS = Region(KNOWN_CALLS.end, 512 * 1024, 1)
 CALL_LOG = Region(CALL_DESCRIPTIONS.end, 128 * 1024, LOGGED_CALL)
+RECORDER_DIGESTS = Region(CALL_LOG.end, GROUPS.slots, CALL_DIGEST)
+RECORDER_KNOWN_CALLS = Region(RECORDER_DIGESTS.end, 1024, KNOWN_CALL)
+RECORDER_DESCRIPTIONS = Region(RECORDER_KNOWN_CALLS.end, 128 * 1024, 1)
+RECORDER_LOG = Region(RECORDER_DESCRIPTIONS.end, 48 * 1024, LOGGED_CALL)
+GROUP_PLACES = Region(RECORDER_LOG.end, GROUPS.slots, GROUP_PLACE)
+SPLITS_DIGESTS = Region(GROUP_PLACES.end, GROUPS.slots, CALL_DIGEST)
+SPLITS_KNOWN_CALLS = Region(SPLITS_DIGESTS.end, 256, KNOWN_CALL)
+SPLITS_DESCRIPTIONS = Region(SPLITS_KNOWN_CALLS.end, 512 * 1024, 1)
+SPLITS_LOG = Region(SPLITS_DESCRIPTIONS.end, 8 * 1024, LOGGED_CALL)
 
 EVENT_RINGS = (IDENTITY, EXCEPTIONS, SETUP, PHASES, NOTES, HANDLED, TRANSFERS)  # in the order of RING_
 HELPER_SIZE = EXCEPTIONS.end
 SIZE_WITHOUT_CALL_LOG = TEXT.end
-FULL_SIZE = CALL_LOG.end
+FULL_SIZE = SPLITS_LOG.end
 
 # The NCCL trace. NCCL's profiler plugin writes it beside the journal, as a process with no Python has no agent.
 # It is one header, then the communicators, the links and the ring of calls.

@@ -1,19 +1,36 @@
 """What ranks exchange to find a mismatch that the job has run past, without reading their histories."""
 
+from enum import IntEnum
+
 from msgspec import Struct
 
 from hangdoctor.model.operations import Operation
 
 
-class Digest(Struct, frozen=True, array_like=True, gc=False):
+class LogKind(IntEnum):
+    TAPS = 0
+    RECORDER = 1
+    SPLITS = 2
+
+
+def log_kind(key: int) -> int:
+    """A group has one key for each kind of log."""
+    return key % len(LogKind)
+
+
+class Digest(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """Sums over what must be equal in the collectives of one group, as one process called them."""
 
     group: int
-    """A hash that is equal on all members."""
+    """A key that is equal on all members."""
     pid: int
     position: int
     sums: bytes
     """Two for each level, of four bytes each: up to the two latest multiples of 2**level."""
+    ahead: int = 0
+    """A digest of splits is the sum of a node's ranks. They are between `position` and this far beyond it."""
+    ranks: int = 0
+    group_size: int = 0
 
     @property
     def levels(self) -> int:
@@ -30,3 +47,5 @@ class CallRange(Struct, array_like=True):
     distinct: list[Operation]
     calls: dict[int, int]
     """For each position, an index into `distinct`."""
+    balances: dict[int, int] = {}
+    """Of splits, in place of the calls: for each position, a number that adds up to 0 over all members."""

@@ -142,6 +142,8 @@ class Excerpt(Struct, omit_defaults=True):
     """How many calls the rank had logged in the group by then. 0 if the positions are only that count."""
     seq_in_history: int = 0
     """The position of the last call in the rank's history, if that still had it."""
+    is_recorded: bool = False
+    """The positions are the Flight Recorder's, and `count` is 0."""
 
 
 class Group(Struct, omit_defaults=True, gc=False):

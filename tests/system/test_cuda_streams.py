@@ -19,6 +19,8 @@ from support.facts import assert_fact, codes
 from support.in_job import ready
 from support.jobs import attach, lines, needs, sole_finding
 from support.journal_damage import OwnJournal
+from support.out_of_sight import out_of_sight, wait_for_coordinator
+from support.ring import overwrite_ring
 
 import hangdoctor
 from hangdoctor.analysis.diagnose import diagnose
@@ -510,3 +512,33 @@ def test_polling_survives_any_value_in_the_journal(launch):
         return polled
 
     assert launch(job, 1, park=True, run=["--stall-after=1000"]).results()[0][-1] == "zeros"
+
+
+@pytest.mark.parametrize("is_healthy", [False, True])
+def test_one_replay_of_another_graph_that_the_job_runs_past(launch, is_healthy):
+    """Rank 0 makes the same calls with no graph."""
+
+    def job(rank, is_healthy):
+        def step(size):
+            for _ in range(3):
+                dist.all_reduce(torch.ones(4))
+            dist.all_reduce(torch.ones(size))
+
+        device = Device(rank)
+        join_on_device()
+        graphs = {size: device.capture(lambda size=size: step(size)) for size in (8, 16)}
+        os.write(1, b"running\n")
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        for number in range(20):
+            size = 16 if number == 10 and (is_healthy or rank == 2) else 8
+            graphs[size].replay() if rank else step(size)
+        overwrite_ring()
+        wait_for_coordinator()
+
+    job = out_of_sight(launch(job, init=False, run=[], is_healthy=is_healthy))
+    if is_healthy:
+        job.assert_healthy()
+    else:
+        finding = job.finding("mismatch", [2])
+        assert (finding.facts[0]["aspect"], finding.operations[0].seq) == ("size", 44)

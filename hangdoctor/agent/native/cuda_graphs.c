@@ -102,15 +102,9 @@ static uint64_t advance_sequence(PyObject *sequence) {
     return journal->groups[slot].issued - (uint64_t)taken + 1;
 }
 
-/* The graph's `_hangdoctor` is [number, contents, sequences, replays], as torch/cuda_graphs.py made it. */
-static int describe_replay(PyObject *graph, struct op *op) {
+/* `known` is [number, contents, sequences, replays, calls, templates], as torch/cuda_graphs.py made it. */
+static int describe_replay(PyObject *known, uint64_t firsts[MAX_GRAPH_SEQUENCES], struct op *op) {
     static struct details scratch_details;
-    uint64_t firsts[MAX_GRAPH_SEQUENCES];
-    PyObject *known = PyObject_GetAttrString(graph, "_hangdoctor");
-    if (!known) { /* it was captured before the agent started */
-        PyErr_Clear();
-        return 0;
-    }
     PyObject *sequences = PyList_GET_ITEM(known, 2);
     Py_ssize_t used = Py_MIN(PyTuple_GET_SIZE(sequences), MAX_GRAPH_SEQUENCES);
     for (Py_ssize_t i = 0; i < used; i++)
@@ -122,8 +116,23 @@ static int describe_replay(PyObject *graph, struct op *op) {
         if (item != 2) details_add(&scratch_details, (uint64_t)PyLong_AsLongLong(PyList_GET_ITEM(known, item)));
     for (Py_ssize_t i = 0; i < used; i++) details_add(&scratch_details, firsts[i]);
     details_store(&scratch_details, op);
-    Py_DECREF(known);
     return PyErr_Occurred() ? report_internal_error(LOST_OPERATIONS) : 0;
+}
+
+/* Each is logged as if it were called now, since a peer may make the same call outside a graph. */
+static void log_replayed_calls(PyObject *known, const uint64_t firsts[MAX_GRAPH_SEQUENCES], uint64_t entered_ns) {
+    PyObject *calls = PyList_GET_ITEM(known, 4);
+    const char *templates = PyBytes_AS_STRING(PyList_GET_ITEM(known, 5));
+    struct captured_call call;
+    struct op op;
+    for (Py_ssize_t at = 0; at < PyBytes_GET_SIZE(calls); at += sizeof call) {
+        memcpy(&call, PyBytes_AS_STRING(calls) + at, sizeof call);
+        if (!firsts[call.sequence]) continue; /* its group is gone */
+        memcpy(&op, templates + call.template * sizeof op, sizeof op);
+        op.seq = firsts[call.sequence] + call.among_sequence;
+        op.entered_ns = entered_ns + call.among_captured; /* as journal/replays.py numbers them */
+        call_log_add(&journal->groups[call.group_slot], &op);
+    }
 }
 
 PyObject *begin_replay(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
@@ -132,8 +141,15 @@ PyObject *begin_replay(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
     uint32_t digest;
     unsigned epoch = persistent.epoch;
     if (!count || !journal_is_grown()) Py_RETURN_NONE;
-    if (site_of(NULL, &op.site, &digest) || describe_caller(&op) || describe_replay(args[0], &op)) return NULL;
-    int slot = epoch == persistent.epoch ? open_op(&op) : -1;
+    if (site_of(NULL, &op.site, &digest) || describe_caller(&op)) return NULL;
+    uint64_t firsts[MAX_GRAPH_SEQUENCES];
+    PyObject *known = PyObject_GetAttrString(args[0], "_hangdoctor");
+    if (!known) PyErr_Clear(); /* it was captured before the agent started */
+    bool failed = known && describe_replay(known, firsts, &op);
+    int slot = !failed && epoch == persistent.epoch ? open_op(&op) : -1;
+    if (known && slot >= 0) log_replayed_calls(known, firsts, op.entered_ns);
+    Py_XDECREF(known);
+    if (failed) return NULL;
     if (slot < 0 || !record_op_event(slot, CUDA_EVENT_BEFORE, -1)) Py_RETURN_NONE;
     return Py_BuildValue("iK", slot, (unsigned long long)op.id);
 }

@@ -54,11 +54,14 @@ FUNCTION(add_group) {
     unsigned flags, members;
     unsigned long long created_ns;
     const char *name, *description;
-    if (!PyArg_ParseTuple(args, "IKsIs", &flags, &created_ns, &name, &members, &description)) return NULL;
+    struct group_place own = {0};
+    if (!PyArg_ParseTuple(args, "IKsIs|(II)", &flags, &created_ns, &name, &members, &description, &own.rank, &own.size))
+        return NULL;
     uint32_t serial = persistent.last_group_serial + 1;
     int slot = journal_is_grown() ? group_add(serial, flags, created_ns, name, members, description) : -1;
     if (slot >= 0) {
         persistent.last_group_serial = serial;
+        journal->group_places[slot] = own;
         state.groups[slot].counter = (struct counter_function){0}; /* of the group that had this slot */
     } else if (journal_is_grown()) {
         record_loss(LOST_OPERATIONS);

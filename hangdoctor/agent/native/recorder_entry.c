@@ -92,6 +92,13 @@ static uint32_t intern_name(const char *text, size_t size) {
     return last->id;
 }
 
+/* When the tapped call that made the entry was entered. 0 if there is none. */
+static uint64_t tapped_call_ns(const struct op *op) {
+    if (!was_tapped(op->thread, op->entered_ns)) return 0;
+    uint64_t entered_ns = OBSERVE(state.calls[state.recorder.last_call % RECENT_CALLS].entered_ns);
+    return entered_ns <= op->entered_ns ? entered_ns : 0; /* or a later call has just taken its slot */
+}
+
 struct group *describe_entry(struct recorder_entry entry, struct op *op) {
     const struct recorder_layout *layout = &state.recorder.layout;
     char name[MAX_ENTRY_NAME], group_name[MAX_ENTRY_NAME];
@@ -118,7 +125,9 @@ struct group *describe_entry(struct recorder_entry entry, struct op *op) {
     if (!(op->flags & OP_P2P)) op->seq = position_with_graphs(group, op->seq, op->entered_ns, counts_captured);
     if (name_size > 10 && !memcmp(name + name_size - 10, ":coalesced", 10)) op->flags |= OP_IRREGULAR;
     op->name = intern_name(name, name_size);
-    if (!was_tapped(op->thread, op->entered_ns)) {
+    /* The taps' positions mean nothing once threads have raced, so then the recorder log needs the details. */
+    if (!(group->flags & GROUP_RACED)) op->waited_ns = tapped_call_ns(op);
+    if (!op->waited_ns) {
         state.recorder.last_untapped_ns = op->entered_ns;
         copy_shapes(entry, op);
         op->site = peek_site(&state.recorder.texts, word_at(entry.bytes, layout->traceback) + layout->frames);

@@ -12,7 +12,7 @@ from hangdoctor.agent import _core, guard
 from hangdoctor.agent.process import session
 from hangdoctor.agent.process.session import encode
 from hangdoctor.agent.torch import groups
-from hangdoctor.journal.layout import LOST_OPERATIONS, OP_IRREGULAR, OP_P2P
+from hangdoctor.journal.layout import CAPTURED_CALL, LOST_OPERATIONS, OP, OP_IRREGULAR, OP_P2P
 
 _MAX_SEQUENCES = 64
 _numbers = itertools.count(1)
@@ -25,11 +25,19 @@ class _Capture:
         self._expected = dict(self._began)
         self._contents: list[int] = []
         self._sequences: Counter[tuple[int, int, int, int, int]] = Counter()
+        self._templates: dict[bytes, int] = {}
+        self._calls = bytearray()
 
     def _keep(self, slot: int, serial: int, name: int, site: int, flags: int, *arguments: Any) -> None:
         peer, tag, reduce_op, details = arguments
         sequence = (slot, serial, name, peer, tag) if flags & OP_P2P else (slot, serial, 0, 0, 0)
+        earlier = self._sequences[sequence]
         self._sequences[sequence] += 1
+        if name and not flags & OP_P2P:
+            record = OP.pack(*[0] * 9, name, serial, site, 0, 0, peer, tag, reduce_op, len(details), 0, details)
+            template = self._templates.setdefault(record, len(self._templates))
+            index = list(self._sequences).index(sequence)
+            self._calls += CAPTURED_CALL.pack(index, template, len(self._contents), earlier, slot)
         self._contents.append(_core.intern(encode([serial, name, site, flags, peer, tag, reduce_op, details.hex()])))
 
     def _catch_up(self, slot: int) -> int:
@@ -55,11 +63,12 @@ class _Capture:
                 _core.count_captured(slot, steps)
         if len(self._sequences) > _MAX_SEQUENCES:
             guard.warn("a CUDA graph uses too many groups and peers; its operations are not recorded", LOST_OPERATIONS)
-            return [next(_numbers), 0, (), 0]
+            return [next(_numbers), 0, (), 0, b"", b""]
         sequences = tuple(
             (*sequence, count, self._groups.get(sequence[0])) for sequence, count in self._sequences.items()
         )
-        return [next(_numbers), _core.intern(encode(self._contents)), sequences, 0]
+        contents = _core.intern(encode(self._contents))
+        return [next(_numbers), contents, sequences, 0, bytes(self._calls), b"".join(self._templates)]
 
 
 _open: dict[int, _Capture] = {}

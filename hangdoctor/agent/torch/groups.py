@@ -69,6 +69,13 @@ def _members(group: Any, world: Any) -> int:
     return intern_members(ranks) if ranks else 0
 
 
+def _rank_and_size(group: Any) -> tuple[int, int]:
+    if alone := worlds.stand_alone(group):
+        return alone.membership[1:]
+    is_torchs_own = type(group) is sys.modules["torch._C._distributed_c10d"].ProcessGroup  # a subclass is job code
+    return (group.rank(), group.size()) if is_torchs_own else (0, 0)
+
+
 def _add(group: Any, created_ns: int) -> tuple[int, int]:
     world = torch_world()
     name = str(world.pg_names.get(group, ""))
@@ -87,7 +94,7 @@ def _add(group: Any, created_ns: int) -> tuple[int, int]:
         fields = [name[:48], label[:48], backend[:16], made_before, *([None, membership] if membership else [])]
         if len(encode(fields)) > 190:
             fields[1] = ""
-        slots.append(_core.add_group(flags, created_ns, name, members, encode(fields)))
+        slots.append(_core.add_group(flags, created_ns, name, members, encode(fields), _rank_and_size(group)))
         if flags & GROUP_ON_DEVICE:
             _device_slots.add(slots[-1])
     if -1 in slots and session.current and session.current.grown:  # else it was forked just now

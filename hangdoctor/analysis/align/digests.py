@@ -5,12 +5,13 @@ Python what another issues from C++.
 """
 
 import math
+import struct
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from hangdoctor.analysis.align import signatures
-from hangdoctor.model.call_log import CallRange, Digest
+from hangdoctor.model.call_log import CallRange, Digest, LogKind, log_kind
 
 Member = TypeVar("Member", bound=Hashable)
 
@@ -27,8 +28,8 @@ class Classes(Generic[Member]):
 
 def classes(digests: Mapping[Member, Digest]) -> Classes[Member] | None:
     """The members by their sum at the latest position for which all have one. None if they are too far apart."""
-    positions = [digest.position for digest in digests.values()]
-    low, high = min(positions), max(positions)
+    low = min(digest.position for digest in digests.values())
+    high = max(digest.position + digest.ahead for digest in digests.values())
     levels = range(min(digest.levels for digest in digests.values()))
     if (level := next((level for level in levels if (high >> level) - (low >> level) <= 1), None)) is None:
         return None
@@ -91,7 +92,42 @@ class DigestComparison(Generic[Member]):
             self._paused_until_s = now_s + min(2.0 ** (self._refutations - _FREE_REFUTATIONS), _LONGEST_PAUSE_S)
 
 
+class SplitsComparison(DigestComparison[Member]):
+    """Follows the all_to_all calls of one group. Each member stands for a node, and all their sums add up to 0."""
+
+    _total = 0
+
+    def compare(self, digests: Mapping[Member, Digest]) -> Suspicion[Member] | None:
+        has_every_rank = {each.group_size for each in digests.values()} == {sum(d.ranks for d in digests.values())}
+        found = classes(digests) if has_every_rank and not self._has_differed else None
+        if found is None or found.position <= self._compared:
+            return None
+        compared, before, self._compared = self._compared, self._total, found.position
+        self._total = sum(total * len(members) for total, members in found.by_sum.items()) % _MODULUS
+        return Suspicion(compared + 1, found.position, list(digests)) if self._total != before else None
+
+
+def comparison_of(key: int) -> DigestComparison[Member]:
+    return SplitsComparison() if log_kind(key) == LogKind.SPLITS else DigestComparison()
+
+
+def sum_of_digests(digests: Sequence[Digest], group_size: int) -> Digest:
+    words = struct.Struct(f"<{2 * digests[0].levels}I")
+    sums = (sum(column) % _MODULUS for column in zip(*(words.unpack(each.sums) for each in digests), strict=True))
+    low, high = (pick(digest.position for digest in digests) for pick in (min, max))
+    return Digest(digests[0].group, digests[0].pid, low, words.pack(*sums), high - low, len(digests), group_size)
+
+
+def sum_of_balances(ranges: Sequence[CallRange]) -> CallRange:
+    """At the positions that all of them have."""
+    common = set.intersection(*(set(each.balances) for each in ranges)) if ranges else set()
+    return CallRange([], {}, {at: sum(each.balances[at] for each in ranges) % _MODULUS for at in common})
+
+
 def first_difference(ranges: Sequence[CallRange]) -> int | None:
+    """There must be a range for each suspected member, even if it is empty."""
+    if unbalanced := [position for position, balance in sum_of_balances(ranges).balances.items() if balance]:
+        return min(unbalanced)
     positions = sorted(set[int]().union(*(each.calls for each in ranges)))
     agreeing: set[tuple[int | None, ...]] = set()
     rows = zip(*(map(each.calls.get, positions) for each in ranges), strict=True)

@@ -1,14 +1,32 @@
-/* The call log and each group's digest of it. They find a mismatch that the ring of operations has long overwritten.
-   Only the thread that holds the GIL writes them. */
+/* The call logs and each group's digests of them. They find a mismatch that the rings have long overwritten.
+   The recorder log is written by the thread that copies the recorder, and the others by the one that holds the GIL. */
 #include <string.h>
 
 #include "writer.h"
 
 #define WAYS 2
-/* A description is written again at this age, so that it outlasts the calls that refer to it. */
-#define FRESH_BYTES (CALL_DESCRIPTIONS_SLOTS / 4)
+#define INLINE static inline __attribute__((always_inline)) /* so that a log's sizes are constants */
 
-static uint64_t hash_call(const struct op *op, const uint8_t *details, size_t size) {
+struct log {
+    struct call_log_counts *counts;
+    struct call_digest *digests;
+    struct known_call *known;
+    char *descriptions;
+    struct logged_call *entries;
+    size_t known_slots, description_bytes, slots;
+};
+
+#define LENGTH(array) (sizeof journal->array / sizeof *journal->array)
+#define LOG(name, known)                                                                                               \
+    (struct log) {                                                                                                     \
+        &journal->name##_log_counts, journal->name##_digests, journal->known, journal->name##_descriptions,            \
+            journal->name##_log, LENGTH(known), LENGTH(name##_descriptions), LENGTH(name##_log)                        \
+    }
+#define TAPS LOG(call, known_calls)
+#define RECORDER LOG(recorder, recorder_known_calls)
+#define SPLITS LOG(splits, splits_known_calls)
+
+static inline uint64_t hash_call(const struct op *op, const uint8_t *details, size_t size) {
     uint64_t hash = hash_word((uint64_t)op->group << 32 | op->name, HASH_SEED), word;
     hash = hash_word(hash, (uint64_t)op->site << 32 | op->exception);
     hash = hash_word(hash, (uint64_t)(uint32_t)op->peer << 32 | (uint64_t)(uint16_t)op->reduce_op << 16 | size);
@@ -19,78 +37,144 @@ static uint64_t hash_call(const struct op *op, const uint8_t *details, size_t si
     return hash;
 }
 
-static uint32_t age_of(const struct known_call *known) { return journal->call_log_counts.described - known->at; }
+INLINE uint32_t age_of(struct log log, const struct known_call *known) { return log.counts->described - known->at; }
 
-static struct known_call *ways_of(uint64_t hash) {
-    return &journal->known_calls[hash % (KNOWN_CALLS_SLOTS / WAYS) * WAYS];
+INLINE struct known_call *ways_of(struct log log, uint64_t hash) {
+    return &log.known[hash % (log.known_slots / WAYS) * WAYS];
 }
 
-static inline struct known_call *find_known(uint64_t hash) {
-    for (struct known_call *known = ways_of(hash), *end = known + WAYS; known < end; known++)
-        if (known->hash == hash && age_of(known) < FRESH_BYTES) return known;
+/* A description is written again after a quarter of the ring, so that it outlasts the calls that refer to it. */
+INLINE struct known_call *find_known(struct log log, uint64_t hash) {
+    for (struct known_call *known = ways_of(log, hash), *end = known + WAYS; known < end; known++)
+        if (known->hash == hash && age_of(log, known) < log.description_bytes / 4) return known;
     return NULL;
 }
 
-static void write_wrapped(uint32_t at, const void *bytes, size_t size) {
-    size_t start = at % CALL_DESCRIPTIONS_SLOTS, room = CALL_DESCRIPTIONS_SLOTS - start;
+static void write_wrapped(struct log log, uint32_t at, const void *bytes, size_t size) {
+    size_t start = at % log.description_bytes, room = log.description_bytes - start;
     size_t first = size < room ? size : room;
-    memcpy(journal->call_descriptions + start, bytes, first);
-    memcpy(journal->call_descriptions, (const char *)bytes + first, size - first);
+    memcpy(log.descriptions + start, bytes, first);
+    memcpy(log.descriptions, (const char *)bytes + first, size - first);
 }
 
-static __attribute__((noinline)) struct known_call *describe(const struct op *op, const uint8_t *details, size_t size) {
-    /* The splits of an all_to_all change all the time, and would push everything else out. */
-    if (sizes_may_differ(op->name)) size = 0;
-    uint64_t hash = hash_call(op, details, size);
-    struct known_call *known = find_known(hash);
-    if (known) return known;
-    known = ways_of(hash);
-    known += known[0].hash && (!known[1].hash || age_of(&known[1]) > age_of(&known[0]));
+static struct known_call *add_description(struct log log, uint64_t hash, const struct op *op, const uint8_t *details,
+                                          size_t size, uint32_t signature) {
+    struct known_call *known = ways_of(log, hash);
+    known += known[0].hash && (!known[1].hash || age_of(log, &known[1]) > age_of(log, &known[0]));
     struct call_description description = {op->group, op->name,      op->site,      op->exception,
                                            op->peer,  op->reduce_op, (uint16_t)size};
-    uint32_t at = journal->call_log_counts.described;
-    PUBLISH(journal->call_log_counts.described, at + (uint32_t)(sizeof description + size));
+    uint32_t at = log.counts->described;
+    PUBLISH(log.counts->described, at + (uint32_t)(sizeof description + size));
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    write_wrapped(at, &description, sizeof description);
-    write_wrapped(at + (uint32_t)sizeof description, details, size);
-    *known = (struct known_call){hash, at, call_signature(op, details, size)};
+    write_wrapped(log, at, &description, sizeof description);
+    write_wrapped(log, at + (uint32_t)sizeof description, details, size);
+    *known = (struct known_call){hash, at, signature};
     return known;
 }
 
-static __attribute__((noinline)) struct known_call *describe_spilled(const struct op *op) {
-    static uint8_t scratch_details[MAX_DETAILS];
-    size_t size = op->details_size, start = op->spill_at % SPILL_SLOTS;
-    bool is_overwritten = OBSERVE(journal->header.spill_used) > op->spill_at + SPILL_SLOTS;
-    if (is_overwritten || size > MAX_DETAILS || sizes_may_differ(op->name)) size = 0;
-    size_t first = size < SPILL_SLOTS - start ? size : SPILL_SLOTS - start;
-    memcpy(scratch_details, journal->spill + start, first);
-    memcpy(scratch_details + first, journal->spill, size - first);
-    return describe(op, scratch_details, size);
+/* Sets the size to 0 if they have been overwritten. */
+static const uint8_t *read_details(const struct op *op, uint8_t buffer[MAX_DETAILS], size_t *size) {
+    if ((*size = op->details_size) <= INLINE_DETAILS) return op->details;
+    if (*size > MAX_DETAILS) *size = 0;
+    size_t start = op->spill_at % SPILL_SLOTS, first = *size < SPILL_SLOTS - start ? *size : SPILL_SLOTS - start;
+    memcpy(buffer, journal->spill + start, first);
+    memcpy(buffer + first, journal->spill, *size - first);
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    if (OBSERVE(journal->header.spill_used) > op->spill_at + SPILL_SLOTS) *size = 0;
+    return buffer;
+}
+
+INLINE struct call_digest *digest_of(struct log log, const struct group *group, const struct op *op) {
+    struct call_digest *digest = &log.digests[group - journal->groups];
+    if (digest->group != op->group) *digest = (struct call_digest){.group = op->group};
+    return digest;
+}
+
+INLINE void add_entry(struct log log, uint64_t entered_ns, uint32_t description, uint64_t position) {
+    uint64_t logged = log.counts->logged;
+    log.entries[logged % log.slots] = (struct logged_call){entered_ns, description, (uint32_t)position};
+    PUBLISH(log.counts->logged, logged + 1);
+}
+
+INLINE uint32_t term_of(uint32_t signature, uint64_t position) {
+    return (uint32_t)hash_word(signature, position << 32);
 }
 
 /* Each level has the sum as it was at its two latest multiples of 2**level. Two levels change in an average call. */
-static void add_to_digest(struct call_digest *digest, uint64_t position, uint32_t signature) {
+INLINE void add_to_digest(struct call_digest *digest, uint64_t position, uint32_t term) {
     uint64_t last = digest->position;
-    uint32_t before = digest->sums[last & 1], after = before + (uint32_t)hash_word(signature, position << 32);
+    uint32_t before = digest->sums[last & 1], after = before + term;
     for (unsigned level = 0; level < DIGEST_LEVELS && position >> level != last >> level; level++) {
         uint64_t multiple = position >> level;
         digest->sums[2 * level + (multiple & 1)] = multiple << level == position ? after : before;
         if (multiple - (last >> level) > 1) digest->sums[2 * level + (~multiple & 1)] = before;
     }
-    digest->count++;
     PUBLISH(digest->position, position);
 }
 
+static void log_splits(const struct group *group, const struct op *op, const uint8_t *details, size_t size) {
+    uint64_t hash = hash_call(op, details, size);
+    struct known_call *known = find_known(SPLITS, hash);
+    if (!known) {
+        struct op described = *op;
+        uint32_t balance;
+        if (!splits_balance(journal->group_places[group - journal->groups], details, size, &balance)) return;
+        described.peer = (int32_t)balance;
+        known = add_description(SPLITS, hash, &described, details, size, balance);
+    }
+    struct call_digest *digest = digest_of(SPLITS, group, op);
+    add_entry(SPLITS, op->entered_ns, known->at, op->seq);
+    digest->count++;
+    add_to_digest(digest, op->seq, known->signature * (term_of(0, op->seq) | 1));
+}
+
+static __attribute__((noinline)) struct known_call *describe(const struct group *group, const struct op *op) {
+    static uint8_t scratch_details[MAX_DETAILS];
+    size_t size;
+    const uint8_t *details = read_details(op, scratch_details, &size);
+    /* The splits of an all_to_all change all the time, and would push everything else out. */
+    if (size && sizes_may_differ(op->name)) {
+        log_splits(group, op, details, size);
+        size = 0;
+    }
+    uint64_t hash = hash_call(op, details, size);
+    return find_known(TAPS, hash) ?: add_description(TAPS, hash, op, details, size, call_signature(op, details, size));
+}
+
 HOT void call_log_add(const struct group *group, const struct op *op) {
-    struct call_digest *digest = &journal->call_digests[group - journal->groups];
-    if (digest->group != op->group) *digest = (struct call_digest){.group = op->group};
+    struct call_digest *digest = digest_of(TAPS, group, op);
     if (op->seq <= digest->position) return; /* threads have raced */
     struct known_call *known;
-    if (op->details_size > INLINE_DETAILS) known = describe_spilled(op);
-    else if (!(known = find_known(hash_call(op, op->details, op->details_size))))
-        known = describe(op, op->details, op->details_size);
-    uint64_t logged = journal->call_log_counts.logged;
-    journal->call_log[logged % CALL_LOG_SLOTS] = (struct logged_call){op->entered_ns, known->at, (uint32_t)op->seq};
-    PUBLISH(journal->call_log_counts.logged, logged + 1);
-    add_to_digest(digest, op->seq, known->signature);
+    if (op->details_size > INLINE_DETAILS || !(known = find_known(TAPS, hash_call(op, op->details, op->details_size))))
+        known = describe(group, op);
+    add_entry(TAPS, op->entered_ns, known->at, op->seq);
+    digest->count++;
+    add_to_digest(digest, op->seq, term_of(known->signature, op->seq));
+}
+
+static struct known_call *describe_recorded(const struct op *op) {
+    static uint8_t scratch_details[MAX_DETAILS];
+    size_t size;
+    const uint8_t *details = read_details(op, scratch_details, &size);
+    if (!recorded_sizes_must_agree(op->name)) size = 0;
+    uint64_t hash = hash_call(op, details, size);
+    return find_known(RECORDER, hash)
+               ?: add_description(RECORDER, hash, op, details, size, recorded_signature(op, details, size));
+}
+
+/* The digest counts only what the taps cannot compare. An entry that is not copied just adds nothing to it. */
+void recorder_log_add(const struct group *group, const struct op *op) {
+    struct call_digest *digest = digest_of(RECORDER, group, op);
+    if (op->flags & OP_P2P || !op->seq || op->seq < digest->position) return;
+    /* The members of a batch share a position, and the copy may have missed the first. So none is compared. */
+    bool ends_batch = op->flags & OP_IRREGULAR || op->seq == digest->position;
+    if (op->waited_ns || ends_batch) {
+        add_entry(RECORDER, op->waited_ns | UINT64_C(1) << LOGGED_TAPPED_SHIFT, op->group, op->seq);
+        add_to_digest(digest, op->seq, 0);
+        return;
+    }
+    struct known_call *known = describe_recorded(op);
+    add_entry(RECORDER, op->entered_ns, known->at, op->seq);
+    digest->count++;
+    add_to_digest(digest, op->seq, term_of(known->signature, op->seq));
 }

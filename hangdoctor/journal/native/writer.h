@@ -101,7 +101,12 @@ uint64_t link_advance(uint32_t group, uint32_t name, int32_t peer, int32_t tag, 
 
 /* call_log.c: for each collective, once its position is certain. */
 void call_log_add(const struct group *group, const struct op *op);
+void recorder_log_add(const struct group *group, const struct op *op); /* for each copied entry */
 
 /* call_signature.c */
 bool sizes_may_differ(uint32_t name);
 uint32_t call_signature(const struct op *op, const uint8_t *details, size_t size);
+bool recorded_sizes_must_agree(uint32_t name);
+uint32_t recorded_signature(const struct op *op, const uint8_t *details, size_t size);
+/* False if the call's sizes are not known. */
+bool splits_balance(struct group_place own, const uint8_t *details, size_t size, uint32_t *balance);

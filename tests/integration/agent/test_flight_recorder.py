@@ -16,12 +16,11 @@ from support.cuda_stand_in import join_on_device
 from support.facts import assert_fact
 from support.in_job import ready
 from support.jobs import without_ptrace
-from support.journal_damage import OwnJournal
+from support.recorder import wait_until_recorder_is_copied
 from support.releases import needs_readable_recorder
 from torch.distributed import _functional_collectives as functional
 
 import hangdoctor
-from hangdoctor.agent import _core
 from hangdoctor.collectors.flight_recorder import recorder_layout
 from hangdoctor.model import torch_names
 from hangdoctor.model.layers import user_frame
@@ -31,12 +30,6 @@ TORCH = Path(torch.__file__).parent
 
 def reduce_in_cpp(tensor, group=None):
     functional.all_reduce(tensor, "sum", group or dist.group.WORLD).sum().item()  # issued
-
-
-def wait_until_recorder_is_copied():
-    while not _core.recorder_copy_is_live():
-        time.sleep(0.05)
-    OwnJournal().wait_for_heartbeats(3)
 
 
 def own_dump():

@@ -11,7 +11,7 @@ from hangdoctor.cluster.messages import NodeStatus
 from hangdoctor.model.call_log import CallRange, Digest
 from hangdoctor.model.operations import Operation
 
-GROUP, POSITION = 77, 9
+GROUP, POSITION = 78, 9
 
 
 class Logs:

@@ -59,6 +59,17 @@ def test_regions_start_where_they_were_released():
         "KNOWN_CALLS": 3007040,
         "CALL_DESCRIPTIONS": 3072576,
         "CALL_LOG": 3596864,
+        "RECORDER_LOG_COUNTS_AT": 384,
+        "SPLITS_LOG_COUNTS_AT": 400,
+        "RECORDER_DIGESTS": 5694016,
+        "RECORDER_KNOWN_CALLS": 5775936,
+        "RECORDER_DESCRIPTIONS": 5792320,
+        "RECORDER_LOG": 5923392,
+        "GROUP_PLACES": 6709824,
+        "SPLITS_DIGESTS": 6713920,
+        "SPLITS_KNOWN_CALLS": 6795840,
+        "SPLITS_DESCRIPTIONS": 6799936,
+        "SPLITS_LOG": 7324224,
     }
     assert (layout.CUDA_EVENTS[0].start, layout.HELPER_SIZE, layout.SIZE_WITHOUT_CALL_LOG) == (475712, 45056, 2925120)
     assert [layout.CONTROL.offset_of(field) for field in layout.CONTROL.fields] == [0, 4, 8, 12, 16, 20, 24, 88]

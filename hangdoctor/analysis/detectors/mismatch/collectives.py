@@ -189,10 +189,13 @@ def _overwritten(job: Job, group: SharedGroup) -> Candidate | None:
     if (replay := replayed(job, group)) is None:
         return None
     then, group_then, seq = replay
-    if (found := signatures.compare(calls := group_then.at(seq))) is None:
+    if found := signatures.compare(calls := group_then.at(seq)):
+        found = found._replace(vote=replace(found.vote, voters=len(group.views)))
+        candidate = _differing_calls(then, group_then, seq, calls, found)
+    elif pairs := list(signatures.bad_pairs(calls, group.all_members)):
+        candidate = _differing_splits(then, group_then, calls, pairs)
+    else:
         return None
-    found = found._replace(vote=replace(found.vote, voters=len(group.views)))
-    candidate = _differing_calls(then, group_then, seq, calls, found)
     return replace(candidate, facts=[*candidate.facts, CompletedWrongly()], group=group, holds_up_job=False)
 
 

@@ -14,11 +14,11 @@ def _is_overwritten_and_over(group: SharedGroup, excerpts: dict[int, Excerpt]) -
 
 
 def _are_aligned(group: SharedGroup, excerpts: dict[int, Excerpt]) -> bool:
-    """The log has the backend's positions. Sends from C++ move those unequally, and the history may not show them."""
-    may_have_drifted = any(group.views[number].numbering == "recorder" for number in excerpts)
-    counts = {excerpt.count for excerpt in excerpts.values()}
-    is_same_call = len(counts) == len({each.calls[-1].seq for each in excerpts.values()}) == 1
-    return is_same_call and not (may_have_drifted and 0 in counts)
+    """Sends from C++ move the backend's positions unequally, and the history may not show them."""
+    first, *others = {(each.is_recorded, each.count, each.calls[-1].seq) for each in excerpts.values()}
+    is_recorded, count, _ = first
+    may_have_drifted = not is_recorded and any(group.views[number].numbering == "recorder" for number in excerpts)
+    return not others and not (may_have_drifted and not count)
 
 
 def _at_that_time(process: Process, excerpt: Excerpt | None, view: Group | None) -> Process:

@@ -3,19 +3,28 @@
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 
-from hangdoctor.analysis.align.digests import DigestComparison, classes, first_difference
+from hangdoctor.analysis.align.digests import (
+    DigestComparison,
+    classes,
+    comparison_of,
+    first_difference,
+    sum_of_balances,
+    sum_of_digests,
+)
 from hangdoctor.journal import call_log, records
+from hangdoctor.journal.call_log import CallLog, RecorderLog, SplitsLog
 from hangdoctor.journal.call_log_history import CallLogHistories, ExtendedCallLog
 from hangdoctor.journal.file import JournalFile
-from hangdoctor.model.call_log import CallRange, Digest
+from hangdoctor.model.call_log import CallRange, Digest, LogKind, log_kind
 from hangdoctor.model.code import Frames
 from hangdoctor.model.errors import InputError
-from hangdoctor.model.operations import Excerpt, Group
+from hangdoctor.model.operations import Excerpt, Group, Operation
 from hangdoctor.model.snapshot import Process, Snapshot
 from hangdoctor.monitor.tracked_process import TrackedProcess
 from hangdoctor.readers.snapshot_masking import mask_snapshot
@@ -24,6 +33,8 @@ _LONGEST_EXCERPT = 256  # enough to show what a rank usually does
 _CALLS_IN_ALL_EXCERPTS = 4096
 _MAX_SHARED_GROUPS = 32
 
+_Log = CallLog | ExtendedCallLog
+
 
 @dataclass
 class KeptCalls:
@@ -31,11 +42,16 @@ class KeptCalls:
     excerpt: Excerpt
     sites: dict[int, Frames]
 
+    def _is_last_call(self, operation: Operation) -> bool:
+        call = self.excerpt.calls[-1]
+        has_its_position = self.excerpt.is_recorded and operation.seq == call.seq and not operation.counted_apart
+        return operation.group == call.group and (has_its_position or operation.entered_ns == call.entered_ns)
+
     def add_to(self, process: Process) -> None:
         *earlier, call = self.excerpt.calls
-        same = (op for op in process.operations if (op.group, op.entered_ns) == (call.group, call.entered_ns))
-        known = next(same, replace(call, seq=None))
-        excerpt = Excerpt([*earlier, replace(call, state=known.state)], self.excerpt.count, known.seq or 0)
+        known = next(filter(self._is_last_call, process.operations), replace(call, seq=None))
+        calls = [*earlier, replace(call, state=known.state)]
+        excerpt = replace(self.excerpt, calls=calls, seq_in_history=known.seq or 0)
         process.groups = [replace(view, excerpt=excerpt) if view.id == call.group else view for view in process.groups]
         process.sites = self.sites | process.sites
 
@@ -51,42 +67,55 @@ def with_kept_calls(snapshot: Snapshot, kept: Sequence[KeptCalls]) -> Snapshot:
 
 
 def _key(group: Group) -> int:
+    """Add a LogKind to it."""
     identity = group.membership and group.membership.world, group.generation, group.name, group.backend, group.members
-    return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=7).digest(), "little")
+    hashed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=7).digest(), "little")
+    return hashed * len(LogKind)
 
 
 @dataclass
 class _RankLog:
     file: JournalFile
-    tap_events: int = -1
+    all_events: int = 0
+    events: dict[int, int] = field(default_factory=dict)
+    """By LogKind: the header's count when its digests were read."""
+    serials: dict[int, list[int]] = field(default_factory=dict)
+    """By LogKind: the groups that have a digest, even if they have left the journal."""
     keys: dict[int, int | None] = field(default_factory=dict)
     """By the group's serial. None if the group cannot be compared."""
     groups: dict[int, Group] = field(default_factory=dict)
-    digests: dict[int, Digest] = field(default_factory=dict)
-    """Like `groups`, by key."""
+    """By key."""
+    stored: dict[int, call_log.StoredDigest] = field(default_factory=dict)
+    """By key."""
 
-    def _learn_groups(self, rank: TrackedProcess, serials: Iterable[int]) -> None:
+    def _learn_groups(self, rank: TrackedProcess) -> None:
         world = rank.identity.default_world if rank.identity.is_numbered_apart else None
         slots = records.read_groups(self.file, self.file.header(), rank.identity.rank, world)
-        known, self.keys, self.groups = self.keys, dict.fromkeys(serials), {}
+        known, self.keys, self.groups = self.keys, dict.fromkeys(chain(*self.serials.values())), {}
         for serial, (group, *_) in slots.items():
             if len(group.members or ()) > 1:
                 self.keys[serial] = key = known.get(serial) or _key(group)
-                self.groups[key] = group
+                self.groups |= {key + kind: group for kind in LogKind}
+        self.stored = {key: each for key, each in self.stored.items() if key in self.groups}
 
-    def refresh(self, rank: TrackedProcess) -> set[int]:
-        """Returns the keys of the groups that have moved on."""
+    def has_new_events(self, rank: TrackedProcess) -> bool:
+        before, self.all_events = self.all_events, rank.header.tap_events + rank.header.recorder_events
+        return self.all_events != before
+
+    def refresh(self, rank: TrackedProcess, kind: int) -> Iterator[tuple[int, bool]]:
+        """Yields the key of each group that has moved on, and whether its digest covers any call."""
         header = rank.header
-        has_calls = header.grown and header.tap_events != self.tap_events
-        if not has_calls or not (self.keys or call_log.has_call_log(self.file)):
-            return set()
-        self.tap_events, stored = header.tap_events, call_log.read_digests(self.file, header.group_limit)
+        events = header.recorder_events if kind == LogKind.RECORDER else header.tap_events
+        if events == self.events.get(kind) or not (kind in self.events or call_log.is_written(self.file, kind)):
+            return
+        self.events[kind], stored = events, call_log.read_digests(self.file, header.group_limit, kind)
         if any(each.group not in self.keys for each in stored):
-            self._learn_groups(rank, (each.group for each in stored))
-        keyed = ((self.keys[each.group], each) for each in stored)
-        before = self.digests
-        self.digests = {key: Digest(key, rank.pid, each.position, each.sums) for key, each in keyed if key}
-        return {key for key, digest in self.digests.items() if digest != before.get(key)}
+            self.serials[kind] = [each.group for each in stored]
+            self._learn_groups(rank)
+        for each in stored:
+            if (key := self.keys[each.group]) and self.stored.get(key + kind) != each:
+                self.stored[key + kind] = each
+                yield key + kind, bool(each.calls)
 
 
 class CallLogs:
@@ -95,15 +124,25 @@ class CallLogs:
         self._comparisons: dict[int, DigestComparison[int]] = {}
         """By key, the group that has moved on last at the end."""
         self._uncompared: set[int] = set()
-        self._copies: dict[tuple[int, int], ExtendedCallLog] = {}
+        self._kinds: set[int] = set()
+        """The logs that some rank has had a use for. The others are not read."""
+        self._copies: dict[tuple[int, int], _Log] = {}
         self.histories = CallLogHistories()
         self.found: list[KeptCalls] = []
         """The calls that differ among this node's ranks."""
         self.requested: list[KeptCalls] = []
         """Those that a cluster's leader has asked for."""
 
+    def _members(self, key: int) -> dict[int, call_log.StoredDigest]:
+        return {pid: rank.stored[key] for pid, rank in self._ranks.items() if key in rank.stored}
+
     def _digests(self, key: int) -> dict[int, Digest]:
-        return {pid: rank.digests[key] for pid, rank in self._ranks.items() if key in rank.digests}
+        """Of splits, the first rank has the sum of all."""
+        digests = {pid: Digest(key, pid, each.position, each.sums) for pid, each in self._members(key).items()}
+        if not digests or log_kind(key) != LogKind.SPLITS:
+            return digests
+        first = next(iter(digests))
+        return {first: sum_of_digests(list(digests.values()), len(self._ranks[first].groups[key].members or ()))}
 
     def _is_local(self, key: int) -> bool:
         views = [rank.groups[key] for rank in self._ranks.values() if key in rank.groups]
@@ -112,11 +151,17 @@ class CallLogs:
     def _refresh(self, ranks: Sequence[TrackedProcess]) -> None:
         known = {rank.file: rank for rank in self._ranks.values()}
         self._ranks = {rank.pid: known.get(rank.file) or _RankLog(rank.file) for rank in ranks}
-        moved = set[int]().union(*(self._ranks[rank.pid].refresh(rank) for rank in ranks))
+        grown = [(rank, self._ranks[rank.pid]) for rank in ranks if rank.header.grown]
+        active = [log.file for rank, log in grown if log.has_new_events(rank)]
+        if not active:
+            return
+        self._kinds.update(kind for file in active for kind, size in enumerate(call_log.described_bytes(file)) if size)
+        changes = (change for kind in self._kinds for rank, log in grown for change in log.refresh(rank, kind))
+        moved = {key for key, has_calls in changes if has_calls or key in self._comparisons}
         if not moved <= self._comparisons.keys():  # a new group may have taken the place of a destroyed one
-            self._comparisons = {key: each for key, each in self._comparisons.items() if self._digests(key)}
+            self._comparisons = {key: each for key, each in self._comparisons.items() if self._members(key)}
         for key in moved:
-            self._comparisons[key] = self._comparisons.pop(key) if key in self._comparisons else DigestComparison()
+            self._comparisons[key] = self._comparisons.pop(key) if key in self._comparisons else comparison_of(key)
         self._uncompared |= moved
 
     def compare(self, ranks: Sequence[TrackedProcess], spans_nodes: bool, now_s: float) -> bool:
@@ -135,17 +180,21 @@ class CallLogs:
     def _compare_group(self, key: int, comparison: DigestComparison[int], now_s: float) -> None:
         if (suspicion := comparison.compare(self._digests(key))) is None:
             return
-        logs = {pid: self._copy(key, pid) for pid in suspicion.members}
+        pids = self._members(key) if log_kind(key) == LogKind.SPLITS else suspicion.members
+        logs = {pid: self._copy(key, pid) for pid in pids}
         position = first_difference([log.range(suspicion.first, suspicion.last) for log in logs.values()])
         comparison.conclude(position is not None, now_s)
         if position is not None:
             self.found += self._keep(key, position, {(key, pid): log for pid, log in logs.items()})
 
-    def _copy(self, key: int, pid: int) -> ExtendedCallLog:
-        return self.histories.log(pid, self._ranks[pid].file, self._ranks[pid].groups[key])
+    def _copy(self, key: int, pid: int) -> _Log:
+        file, group = self._ranks[pid].file, self._ranks[pid].groups[key]
+        if log_kind(key) == LogKind.TAPS:
+            return self.histories.log(pid, file, group)
+        return RecorderLog(file, group) if log_kind(key) == LogKind.RECORDER else SplitsLog(file, group)
 
-    def _keep(self, key: int, position: int, copies: dict[tuple[int, int], ExtendedCallLog]) -> list[KeptCalls]:
-        logs = {pid: copies.get((key, pid)) or self._copy(key, pid) for pid in self._digests(key)}
+    def _keep(self, key: int, position: int, copies: dict[tuple[int, int], _Log]) -> list[KeptCalls]:
+        logs = {pid: copies.get((key, pid)) or self._copy(key, pid) for pid in self._members(key)}
         kept = []
         for pid, log in logs.items():
             rank = self._ranks[pid]
@@ -167,9 +216,11 @@ class CallLogs:
         return shared
 
     def hold(self, key: int | None) -> None:
-        self._copies = {(key, pid): self._copy(key, pid) for pid in self._digests(key)} if key else {}
+        self._copies = {(key, pid): self._copy(key, pid) for pid in self._members(key)} if key else {}
 
     def read_range(self, key: int, pid: int, first: int, last: int) -> CallRange:
+        if log_kind(key) == LogKind.SPLITS:
+            return sum_of_balances([log.range(first, last) for log in self._copies.values()])
         log = self._copies.get((key, pid))
         return log.range(first, last) if log else CallRange([], {})
 
