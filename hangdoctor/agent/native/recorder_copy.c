@@ -67,6 +67,7 @@ static void close_batch_members(const struct op *closing) {
 
 static void commit_entry(struct op *op, struct group *group, struct origin origin) {
     op->id = ++state.recorder.last_id;
+    recorder_log_add(group, op);
     if (op->flags & OP_IRREGULAR) close_batch_members(op);
     uint32_t slot = 0;
     while (!(op->flags & OP_FINISHED) && slot < RECORDER_OPEN_SLOTS && journal->recorder_open[slot].id) slot++;
