@@ -51,7 +51,10 @@ def _arguments(process: Process, view: Group) -> int:
         return op.seq, op.name, op.peer, op.reduce_op, tensors
 
     collectives = (op for op in process.operations if op.group == view.id and not op.counted_apart)
-    return _digest(list(map(of, [*(view.excerpt.calls if view.excerpt else ()), *collectives])))
+    kept = view.excerpt.calls if view.excerpt else []
+    # Splits that differ show only in pairs of ranks, so no rank can stand for another.
+    own = [process.rank for op in kept[-1:] if op.name.startswith("all_to_all") and op.outputs]
+    return _digest([*own, *map(of, [*kept, *collectives])])
 
 
 def _group_key(view: Group) -> int:
