@@ -22,7 +22,7 @@ class CollectsGarbage(Fact, frozen=True):
 
 
 class HoldsGil(Fact, frozen=True):
-    """One thread keeps the GIL. Unless `is_confirmed` by the agent, it may also be in a loop on one line."""
+    """One thread keeps the GIL. Unless `is_confirmed`, it may be in a loop; with no `thread`, many may compete."""
 
     who: Who
     thread: str
@@ -118,7 +118,8 @@ def _gil(subject: Subject) -> Fact | None:
     holder = _gil_holder(subject)
     thread, place = (holder.name or str(holder.tid), describe.place(holder.frames)) if holder else ("", None)
     native = next((frame for frame in _native_frames(subject, holder) if not frame.startswith(("0x", "?"))), "")
-    return HoldsGil(subject.who, thread, place, native, subject.process.gil_held)
+    is_confirmed = subject.process.gil_held and holder is not None and not holder.is_moving
+    return HoldsGil(subject.who, thread, place, native, is_confirmed)
 
 
 def _event_loop(subject: Subject) -> Fact | None:

@@ -50,9 +50,14 @@ def _(fact: CollectsGarbage) -> Lines:
 
 @words.register
 def _(fact: HoldsGil) -> Lines:
-    thread = f'thread "{fact.thread}",{say.at(fact.place)},' if fact.thread else "a thread"
+    thread = f'thread "{fact.thread}",{say.at(fact.place)},'
     native = f" ({fact.native_frame})" if fact.native_frame else ""
-    if fact.is_confirmed:
+    if not fact.thread:
+        yield evidence(
+            f"{say.name(fact.who)} is alive, but hangdoctor's thread in it did not get the GIL for a second: "
+            "a long native call holds it, or many threads compete for it"
+        )
+    elif fact.is_confirmed:
         yield evidence(
             f"{say.name(fact.who)} is alive, but {thread} holds the GIL in native code{native}, so no other Python "
             "thread can run"

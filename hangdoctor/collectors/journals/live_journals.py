@@ -7,7 +7,7 @@ from pathlib import Path
 from hangdoctor.collectors.deadline import wait_until
 from hangdoctor.collectors.journals.journal_folder import journal_paths
 from hangdoctor.collectors.journals.process_journal import load_observed, read_journal
-from hangdoctor.collectors.stacks import agent_stacks
+from hangdoctor.collectors.stacks import agent_stacks, pyspy
 from hangdoctor.journal import control, layout
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.journal.reader import read_identity
@@ -44,9 +44,8 @@ class LiveJournal:
         for name in _SEEN_FROM_OUTSIDE:
             setattr(process, name, getattr(outside, name))
         process.environment, process.gpus = outside.environment, process.gpus or outside.gpus
-        process.gil_held = (
-            bool(self._question) and not answered and not (process.stopped_by or process.ending or process.leaving_ns)
-        )
+        can_answer = bool(self._question) and not (process.stopped_by or process.ending or process.leaving_ns)
+        process.gil_held = can_answer and not answered and not pyspy.shares_gil(outside.pid, outside.stacks)
         return process
 
 

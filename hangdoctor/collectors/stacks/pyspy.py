@@ -1,5 +1,6 @@
 """Python stacks from outside the process, through py-spy. The process is never paused."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -17,6 +18,7 @@ from hangdoctor.readers.pyspy_json import DumpedThread
 from hangdoctor.readers.pyspy_json import Local as Local
 
 _ATTEMPTS = 3  # without a pause, a running thread can change its stack during the read
+_LOOKS_AT_THE_GIL, _LOOK_S = 3, 1.0
 
 
 class StackWithLocals(NamedTuple):
@@ -58,6 +60,18 @@ def read_stacks(pid: int, seconds: float) -> list[Stack]:
 
 def read_stacks_with_locals(pid: int, seconds: float) -> list[StackWithLocals]:
     return _dump(pid, seconds, "--locals")
+
+
+def shares_gil(pid: int, stacks: list[Stack]) -> bool:
+    """An agent is also silent while many threads compete for the GIL. Then it changes hands, or other threads move."""
+    holders, places = {s.thread for s in stacks if s.holds_gil}, {s.thread: s.frames for s in stacks if not s.holds_gil}
+    with contextlib.suppress(Unavailable):
+        for _ in range(_LOOKS_AT_THE_GIL if holders else 0):
+            later = read_stacks(pid, _LOOK_S)
+            holders |= {stack.thread for stack in later if stack.holds_gil}
+            if len(holders) > 1 or any(places.get(stack.thread, stack.frames) != stack.frames for stack in later):
+                return True
+    return False
 
 
 def _stack(thread: DumpedThread, pid: int, tids: dict[int, int]) -> StackWithLocals:

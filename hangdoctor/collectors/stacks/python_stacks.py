@@ -46,7 +46,9 @@ class PythonStacks(Source):
                 continue
             agent = target.agents[process.pid]
             try:
-                yield Update(process, stacks=_from_pyspy(process.pid, agent))
+                yield Update(process, stacks=(stacks := _from_pyspy(process.pid, agent)))
+                if process.gil_held and pyspy.shares_gil(process.pid, stacks):
+                    yield Update(process, gil_held=False)
             except Unavailable as error:
                 if not process.stacks and not process.gil_held:
                     raise

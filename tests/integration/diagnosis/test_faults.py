@@ -55,6 +55,27 @@ def test_rank_that_holds_the_gil_is_absent_and_not_frozen(start):
     assert lines(finding) == {job.line()}
 
 
+def test_threads_that_compete_for_the_gil_are_not_said_to_hold_it_in_native_code(start):
+    def job(rank):
+        def spin():
+            released.wait()
+            while True:
+                pass
+
+        steps(4)
+        if rank == 1:
+            released = threading.Event()
+            for _ in range(40):
+                threading.Thread(target=spin, daemon=True).start()
+            sys.setswitchinterval(0.02)  # the agent's thread then waits for seconds
+            released.set()
+            time.sleep(600)
+        steps(1)
+
+    finding = start(job, 2, run=["--stall-after=2", "--busy-after=2"]).finding("absent", [1])
+    assert not any(fact["code"] == "holds_gil" and fact["is_confirmed"] for fact in finding.facts)
+
+
 def test_workers_parked_behind_a_source_that_is_stuck_on_a_lock(start):
     def job(rank):
         lock = threading.Lock()
