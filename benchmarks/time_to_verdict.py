@@ -5,6 +5,7 @@ python benchmarks/time_to_verdict.py
 
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -28,6 +29,24 @@ for step in range(3000):
         time.sleep(120)
     dist.all_reduce(torch.ones(4))
 """
+
+
+def start_nodes(folder: str, layout: tuple[int, ...], script: list[str]) -> list[subprocess.Popen[bytes]]:
+    """One `hangdoctor run` at default settings for each node, with so many ranks. They meet over loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(layout)}"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    return [
+        subprocess.Popen(
+            [*HANGDOCTOR, "run", "--", *torchrun, f"--node-rank={node}", f"--nproc-per-node={ranks}", *script],
+            cwd=folder,
+            env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        for node, ranks in enumerate(layout)
+    ]
 
 
 def measure(attached: bool) -> float:

@@ -10,6 +10,7 @@ Statuses = Mapping[str, NodeStatus]
 
 _MIN_INTERVAL_S = 1.0
 _MAX_INTERVAL_S = {Alarm.SUSPECT: 600.0, Alarm.FAULT: 60.0}
+_FIRST_EARLY_INTERVAL_S = 2.0
 _RECOVERED_AFTER_S = 2.0
 _MIN_RECHECK_INTERVAL_S = _RECOVERED_AFTER_S + 1  # a recovery is seen only between rounds
 
@@ -37,6 +38,7 @@ class RoundSchedule:
         self._rounds_without_change = 0
         self._was_idle = False
         self._last_alarm_s = 0.0
+        self._early_interval_s = 0.0
         self.latest_round_s = math.inf
 
     def _any_worsened(self, statuses: Statuses) -> bool:
@@ -44,12 +46,20 @@ class RoundSchedule:
             _has_worsened(self._at_last_round.get(sender, NodeStatus()), now) for sender, now in statuses.items()
         )
 
+    def _is_early_round_due(self, statuses: Statuses, elapsed_s: float) -> bool:
+        """No rank is running, and they are not all in one operation: that may be a wait cycle or a stopped rank."""
+        places = [status.standstill for status in statuses.values()]
+        if not all(places) or len(set().union(*places)) == 1 or elapsed_s < self._early_interval_s:
+            return False
+        self._early_interval_s = max(_FIRST_EARLY_INTERVAL_S, 2 * self._early_interval_s)  # slow transfers look alike
+        return True
+
     def is_due(self, statuses: Statuses, stall_after_s: float) -> bool:
         elapsed_s = self._clock.monotonic() - self._round_ended_s
         worst = max(status.alarm for status in statuses.values())
         if worst is Alarm.NONE:
             self._at_last_round = {}
-            return False
+            return self._is_early_round_due(statuses, elapsed_s)
         if self._clock.monotonic() >= self.latest_round_s and elapsed_s >= _MIN_INTERVAL_S:
             self.latest_round_s = math.inf
             return True
@@ -87,7 +97,8 @@ class RoundSchedule:
 
     def fault_found(self) -> None:
         """By the round that started last."""
-        self._at_fault = {sender: status for sender, status in self._at_last_round.items() if status.alarm}
+        self._at_fault = {sender: s for sender, s in self._at_last_round.items() if s.alarm or s.standstill}
+        self._early_interval_s = 0.0
 
     def has_recovered(self, statuses: Statuses) -> bool:
         """Silence is not recovery: every node that raised an alarm must have made progress, and no rank may be lost."""

@@ -9,7 +9,7 @@ SOURCES = [
     "stacks.asyncio_tasks:AsyncioTasks",
     "proc.process_state:ProcessState",
     "proc.requests:AwaitedRequests",
-    "proc.sleeps:Sleeps",
+    "stacks.thread_sleeps:ThreadSleeps",
     "gpu.gpu_state:GpuState",
     "network.infiniband:InfinibandPorts",
     "network.connections:ConnectionDigests",

@@ -1,5 +1,7 @@
 """Places in a program."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 
@@ -13,6 +15,7 @@ class Frame(Struct, frozen=True, array_like=True, gc=False):
 
 Frames = tuple[Frame, ...]
 """Innermost first."""
+SleepKind = Literal["", "read", "poll", "child"]
 
 
 class Visit(Struct, omit_defaults=True):
@@ -48,6 +51,16 @@ class Stack(Struct, omit_defaults=True):
     """Another thread can end that sleep."""
     takes_signals: bool = False
     """So can a signal for which its process has a handler."""
+    sleeps_on: SleepKind = ""
+    """Set if it waits for a child, or reads or polls a pipe or a local socket, and no outside process can end that."""
+    mutex_owner: int = 0
+    """The tid of the thread that holds the native mutex for which it waits."""
+    other_ends: tuple[int, ...] = ()
+    """The pids of the other ranks that could write to that pipe or socket."""
+    only_ticks: bool = False
+    """Its code shows that it wakes no other thread and issues no collective."""
+    age_s: float = 0.0
+    """Since the thread was started."""
 
     @property
     def has_moved(self) -> bool:

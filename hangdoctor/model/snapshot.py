@@ -28,6 +28,7 @@ RecordPart = Literal["operations", "counts", "phases", "notes"]
 SHORTEST_DEFAULT_STALL_S = 15.0
 LONGEST_DEFAULT_STALL_S = 120.0
 DEFAULT_BUSY_AFTER_S = 1800.0
+LASTING_STOP_CONFIRMATIONS = 2.5  # times `Thresholds.confirm_after_s`; a stop may be brief
 USAGE_WINDOW_S = 0.4  # the shortest time over which CPU use is measured for `Process.busy_ns`
 
 

@@ -14,6 +14,12 @@ _SERVICE_THREAD = re.compile(
     r"(cuda(-EvtHandlr|[0-9a-f]{8,})|hangdoctor(-py)?|gloo_tcp_loop|pt_gloo_runloop|pt_tcpstore_uv)$"
 )
 _SERVICE_LOOP = re.compile(r"ncclProxy(Service|Progress)|rasThreadMain|ncclIbAsyncThreadMain|progress_engine")
+_CALLS_INTO_PYTHON = re.compile(r"(?i)^TP_|grpc|event_engine|ray|^(server|client)\.poll")
+
+
+def may_call_into_python(member: Rank) -> bool:
+    """It has a native thread that runs callbacks for what comes from the network."""
+    return any(_CALLS_INTO_PYTHON.search(thread.name) for thread in member.process.threads)
 
 
 def working_threads(member: Rank) -> Iterator[Thread]:

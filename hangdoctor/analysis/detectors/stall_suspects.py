@@ -13,6 +13,7 @@ from msgspec import Struct
 from hangdoctor.analysis import describe
 from hangdoctor.analysis.align import activity
 from hangdoctor.analysis.align.job import Job
+from hangdoctor.analysis.align.native_threads import may_call_into_python
 from hangdoctor.analysis.align.rank import Rank
 from hangdoctor.analysis.align.replicas import Replicas
 from hangdoctor.analysis.facts import Fact, Place, Who
@@ -23,7 +24,6 @@ from hangdoctor.model.layers import is_own_code, layer_of
 from hangdoctor.model.snapshot import pause_of
 
 _UNTIMED_GET = re.compile(r"\.get\((True|block=True)?\)|iter\([\w.]+\.get,")
-_UNSEEN_FEEDERS = re.compile(r"(?i)^TP_|grpc|event_engine|ray|^(server|client)\.poll")  # they call into Python
 _LOCAL_WAIT = re.compile(r"(?i)sleep\(|\.acquire\(|^with .*(lock|mutex)")
 _LOCAL_BLOCKERS = ("file lock", "file", "child", "full pipe")
 _STILL_LOOPING_S = 2.0
@@ -82,7 +82,7 @@ def _waits_on_own_queue(job: Job, stack: Stack) -> bool:
 def is_starved(job: Job, member: Rank) -> bool:
     """Every thread that could put something into a queue of this process waits on one, with no timeout."""
     stacks = [s for s in member.process.stacks if s.frames and not any("/tqdm/" in frame.file for frame in s.frames)]
-    if not stacks or member.has_ended or any(_UNSEEN_FEEDERS.search(t.name) for t in member.process.threads):
+    if not stacks or member.has_ended or may_call_into_python(member):
         return False
     return all(_waits_on_own_queue(job, stack) for stack in stacks)
 

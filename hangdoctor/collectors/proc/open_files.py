@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -27,10 +28,14 @@ def holders(pids: list[int]) -> tuple[Holder, ...]:
 class OpenFiles:
     """Every descriptor on the host that this user may see. Scanned once, and only if somebody asks."""
 
+    def __init__(self, pids: Iterable[int] = ()) -> None:
+        """With `pids`, only the descriptors of those processes."""
+        self._pids = set(pids)
+
     @cached_property
     def _descriptors(self) -> dict[str, list[tuple[int, str]]]:
         found: dict[str, list[tuple[int, str]]] = {}
-        for pid in psutil.pids():
+        for pid in self._pids or psutil.pids():
             with contextlib.suppress(OSError):
                 for entry in list(os.scandir(f"/proc/{pid}/fd")):
                     with contextlib.suppress(OSError):

@@ -121,6 +121,9 @@ class ProcessTree:
             if stat := read_stat(pid):
                 self._children.setdefault(stat.parent_pid, []).append(pid)
 
+    def children(self, pid: int) -> list[int]:
+        return self._children.get(pid, [])
+
     def descendants(self, pid: int) -> list[int]:
         found = list(self._children.get(pid, ()))
         for descendant in found:

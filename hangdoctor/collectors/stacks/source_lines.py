@@ -1,6 +1,7 @@
 """The source lines that reports and detectors need. A bundle is read on machines that do not have the code."""
 
 import ast
+import contextlib
 import functools
 import os
 import stat
@@ -48,6 +49,20 @@ def _parse(path: str, modified_ns: int, is_app: bool) -> tuple[tuple[str, ...], 
     return tuple(text.split("\n")), flow
 
 
+def _read(pid: int, path: str, is_app: bool) -> tuple[tuple[str, ...], ControlFlow]:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        here = str(as_seen_by(pid, path))
+        found = os.stat(here)
+        if stat.S_ISREG(found.st_mode) and found.st_size <= _MAX_FILE_BYTES:
+            return _parse(here, found.st_mtime_ns, is_app)
+    return (), ControlFlow()
+
+
+def read_lines(pid: int, frame: Frame) -> tuple[str, ...]:
+    """Of the frame's file, and not masked. Empty if it cannot be read."""
+    return _read(pid, frame.file, is_app_code(frame))[0]
+
+
 def _source_line(text: str, flow: ControlFlow, number: int) -> SourceLine:
     def starts(spans: Spans) -> tuple[tuple[int, str], ...]:
         return tuple((span.start, mask_code(test)[:_MAX_LINE]) for span, test in spans if number in span)
@@ -81,13 +96,8 @@ def read_sources(
                 seen_by.setdefault(frame.file, 0 if process.ending else process.pid)
     sources: dict[str, dict[int, SourceLine]] = {}
     for (path, is_app), numbers in wanted.items():
-        try:
-            here = str(as_seen_by(seen_by[path], path))
-            found = os.stat(here)
-            if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_FILE_BYTES:
-                continue
-            lines, flow = _parse(here, found.st_mtime_ns, is_app)
-        except (OSError, SyntaxError, ValueError):
+        lines, flow = _read(seen_by[path], path, is_app)
+        if not lines:
             continue
         numbers |= surrounding(lines, innermost[path])
         known = (number for number in sorted(numbers) if 0 < number <= len(lines))

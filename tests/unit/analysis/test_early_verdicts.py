@@ -5,10 +5,10 @@ from support.small_jobs import NOW_NS, OWN_LINE, SECOND, STDLIB, at, job, last_r
 
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.analysis.escalation import is_unproven_spin
-from hangdoctor.model.code import Frame, Stack
+from hangdoctor.model.code import Frame, SourceLine, Stack
 from hangdoctor.model.conditions import Thread
-from hangdoctor.model.operations import Group
-from hangdoctor.model.snapshot import Phase, Thresholds
+from hangdoctor.model.operations import Group, Operation
+from hangdoctor.model.snapshot import Node, Phase, Thresholds
 
 IN_EVENT = (Frame(f"{STDLIB}/threading.py", 1, "wait"), Frame(f"{STDLIB}/threading.py", 2, "wait"), at(OWN_LINE))
 UNTIMED = {"sleeps_s": 1e9, "on_futex": True}
@@ -116,6 +116,128 @@ def test_late_rank_that_cannot_wake(stacks, is_reported):
     snapshot, late = last_rank_absent()
     late.stacks = stacks
     assert findings(snapshot, 3) == [("absent", [2])] * is_reported
+
+
+def ticker(**fields):
+    return Stack(2, (at(70), Frame(f"{STDLIB}/threading.py", 1, "_bootstrap")), "Thread-1", tid=7, **fields)
+
+
+def in_threading(*functions):
+    return (*(Frame(f"{STDLIB}/threading.py", 1, function) for function in functions), at(OWN_LINE))
+
+
+@pytest.mark.parametrize(
+    ("frames", "loop_test", "is_reported"),
+    [
+        (IN_EVENT, "not stop.wait(1)", True),
+        (in_threading("_wait_for_tstate_lock", "join"), "True", True),
+        (in_threading("_wait_for_tstate_lock", "join"), "not stop.wait(1)", False),
+        (in_threading("wait", "wait_for", "_wait", "wait"), "True", False),
+    ],
+    ids=["event", "join of an endless thread", "join", "barrier"],
+)
+def test_thread_that_only_ticks_wakes_nobody(frames, loop_test, is_reported):
+    snapshot, late = last_rank_absent(lines={70: SourceLine("time.sleep(1)", loops=((69, loop_test),))})
+    late.stacks = [main_thread(frames, **UNTIMED), ticker(only_ticks=True)]
+    assert findings(snapshot, 3) == [("absent", [2])] * is_reported
+
+
+def test_event_beside_a_native_thread_that_runs_callbacks_gets_the_threshold():
+    snapshot, late = last_rank_absent()
+    late.stacks, late.threads = [main_thread(IN_EVENT, **UNTIMED)], [Thread(9, "grpc_global_tim", "S")]
+    assert findings(snapshot, 3) == []
+
+
+def in_steady_loop(calls=1000):
+    """The late rank has an old thread of which nothing is known."""
+    steps = ["all_reduce"] * calls
+    snapshot = job(rank(0, steps, "all_reduce"), rank(1, steps))
+    for process in snapshot.processes:
+        for op in process.operations:
+            op.thread = 1
+    late = snapshot.processes[1]
+    late.stacks = [main_thread(sleeps_s=3600), ticker(age_s=600)]
+    return snapshot, late
+
+
+@pytest.mark.parametrize(
+    "doubt", ["", "a short history", "another caller", "an ended caller", "a new thread", "a new site", "an event"]
+)
+def test_sleep_of_the_only_thread_that_issues(doubt):
+    snapshot, late = in_steady_loop(900 if doubt == "a short history" else 1000)
+    if doubt == "another caller":
+        late.operations[5].thread = 2
+    elif doubt == "an ended caller":
+        late.operations[5].thread, late.operations[5].thread_name = 3, "saver"
+    elif doubt == "a new thread":
+        late.stacks[1].age_s = 2
+    elif doubt == "a new site":
+        snapshot.processes[0].operations[-1].site = 99
+    elif doubt == "an event":
+        late.stacks[0] = main_thread(IN_EVENT, **UNTIMED)
+    assert findings(snapshot, 3) == [("absent", [1])] * (not doubt)
+
+
+@pytest.mark.parametrize(
+    ("owner", "other", "is_reported"),
+    [
+        (101, {}, True),
+        (7, {"sleeps_s": 3600}, True),
+        (7, {**UNTIMED, "mutex_owner": 101}, True),
+        (7, {"sleeps_s": 8}, False),
+        (7, UNTIMED, False),
+        (8, {"sleeps_s": 3600}, False),
+    ],
+    ids=["itself", "a sleeper", "a cycle", "a short sleeper", "one in another wait", "a native thread"],
+)
+def test_native_mutex_by_its_owner(owner, other, is_reported):
+    snapshot, late = in_steady_loop()
+    late.stacks = [main_thread(**UNTIMED, mutex_owner=owner), ticker(age_s=600, **other)]
+    assert findings(snapshot, 3) == [("absent", [1])] * is_reported
+
+
+@pytest.mark.parametrize(("has_used_both", "is_reported"), [(True, True), (False, False)])
+def test_cycle_beside_an_unknown_thread_must_be_on_groups_of_the_loop(has_used_both, is_reported):
+    snapshot = cycle()
+    for process in snapshot.processes:
+        process.groups.append(Group(3, "2", (process.rank,), issued=1000))
+        process.stacks.append(ticker(age_s=600))
+        if has_used_both:
+            process.groups[1].issued += 1
+            process.operations.insert(0, Operation("barrier", 2, 1, "finished", 0, finished_ns=1, thread=1))
+    snapshot.processes[1].operations[-1].seq += has_used_both
+    assert [kind for kind, _ in findings(snapshot, 2)] == ["deadlock"] * is_reported
+
+
+@pytest.mark.parametrize(
+    ("line", "other_ends", "peer_has_thread", "is_reported"),
+    [
+        ("os.read(pipe, 1)", (), True, True),
+        ("library.run()", (), False, False),
+        ("os.read(pipe, 1)", (100,), False, True),
+        ("os.read(pipe, 1)", (100,), True, False),
+        ("os.read(pipe, 1)", (100, 555), False, False),
+    ],
+    ids=["its own", "native code", "of a rank that waits", "of a rank with a thread", "of a rank that runs"],
+)
+def test_pipe_by_who_holds_its_other_end(line, other_ends, peer_has_thread, is_reported):
+    snapshot, late = last_rank_absent(lines={OWN_LINE: SourceLine(line)})
+    late.stacks = [main_thread(**UNTIMED, sleeps_on="read", other_ends=other_ends)]
+    peer = snapshot.processes[0]
+    peer.operations[-1].thread, peer.operations[-1].host_timeout_s, peer.stacks[0].sleeps_s = 1, 1800, 1e9
+    peer.stacks += [ticker()] * peer_has_thread
+    assert findings(snapshot, 3) == [("absent", [2])] * is_reported
+
+
+@pytest.mark.parametrize(("others_resumed_s", "is_reported"), [(60, True), (2, False)])
+def test_stopped_rank_that_is_alone_on_its_node(others_resumed_s, is_reported):
+    snapshot, stopped = last_rank_absent()
+    stopped.stopped_by = "a signal"
+    for process in snapshot.processes:
+        process.host = "b" if process is stopped else "a"
+    resumed_ns = NOW_NS - others_resumed_s * SECOND
+    snapshot.nodes = [Node("a", "a", counting_from_ns=resumed_ns), Node("b", "b", counting_from_ns=NOW_NS)]
+    assert findings(snapshot, 4) == [("frozen", [2])] * is_reported
 
 
 @pytest.mark.parametrize("excuse", ["busy", "phase", "chosen threshold"])

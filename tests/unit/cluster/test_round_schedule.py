@@ -91,3 +91,27 @@ def test_recheck_starts_at_once_unless_a_node_still_runs_the_users_actions(other
             schedule.round_ended(was_idle=False)
         clock.sleep(1)
     assert rounds == expected
+
+
+@pytest.mark.parametrize(
+    ("places", "is_due"),
+    [([(7,), (8,)], True), ([(7,), (7, 8)], True), ([(7,), (7,)], False), ([(7, 8), ()], False)],
+    ids=["different operations", "within a node", "one operation", "a rank runs"],
+)
+def test_standstill_calls_for_evidence_before_any_alarm(places, is_due):
+    statuses = {str(node): NodeStatus(standstill=own) for node, own in enumerate(places)}
+    assert RoundSchedule(FakeClock()).is_due(statuses, 15) == is_due
+
+
+def test_slow_transfers_that_look_like_a_standstill_cause_ever_fewer_rounds():
+    statuses = {"a": NodeStatus(standstill=(7,)), "b": NodeStatus(standstill=(8,))}
+    assert rounds_in_an_hour(lambda second: statuses, is_idle=False) == [2**n - 2 for n in range(1, 12)]
+
+
+def test_job_recovers_from_a_fault_that_was_found_before_any_alarm():
+    schedule = RoundSchedule(clock := FakeClock())
+    schedule.round_started({"a": NodeStatus(progress_token=1, standstill=(7, 8))})
+    schedule.round_ended(was_idle=False)
+    schedule.fault_found()
+    clock.sleep(3)
+    assert schedule.has_recovered({"a": WORKING})

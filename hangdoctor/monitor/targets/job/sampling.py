@@ -24,6 +24,7 @@ class SamplingSchedule:
         """A late rank is working. Many samples of its stacks are needed to tell that from a spin."""
         self.has_differing_calls = False
         """The call logs show a mismatch that has not been reported."""
+        self.may_confirm_early = False
         self._sampled_ns = 0
 
     def sampled(self, watched: Sequence[TrackedProcess], now_ns: int) -> None:
@@ -34,7 +35,7 @@ class SamplingSchedule:
         ended_ns = [process.observed.ending.at_ns for process in watched if process.observed.ending]
         if len(ended_ns) != self.ended_at_last_sample or elapsed_s < 0:
             return True
-        if self.has_differing_calls:
+        if self.has_differing_calls or self.may_confirm_early:
             return elapsed_s >= _FAST_INTERVAL_S
         phase_timeouts = filter(None, (thresholds.phase_timeout(process.phases) for process in watched))
         threshold_s = min([thresholds.stall_after_s, *phase_timeouts])
