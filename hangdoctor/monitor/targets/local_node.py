@@ -50,6 +50,7 @@ class JobNode:
             stall_token=stalled_since_ns if now_ns - stalled_since_ns >= self.stall_after_s * 1e9 else 0,
             new_fault_token=hash(new_origins) if new_origins and self._job.faults.open else 0,
             kill_stage=KillStage.NONE if has_ended else self._job.kill_stage,
+            standstill=target.early_signs.standstill(target.ranks, target.thresholds, now_ns),
         )
 
     def refresh(self, has_ended: bool) -> None:

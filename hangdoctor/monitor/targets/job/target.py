@@ -19,7 +19,6 @@ from hangdoctor.analysis.escalation import (
 )
 from hangdoctor.collectors.activity.meter import sample_all
 from hangdoctor.collectors.proc import procfs
-from hangdoctor.collectors.proc.sleeps import read_sleep
 from hangdoctor.model.clock import Clock
 from hangdoctor.model.diagnosis import Diagnosis, Finding
 from hangdoctor.model.snapshot import SHORTEST_DEFAULT_STALL_S, USAGE_WINDOW_S, Process, Snapshot, Thresholds
@@ -32,6 +31,7 @@ from hangdoctor.monitor.stragglers import StragglerTracker, straggler_message
 from hangdoctor.monitor.target import Sample, Symptom, Target
 from hangdoctor.monitor.targets.job import recovery
 from hangdoctor.monitor.targets.job.call_logs import CallLogs, KeptCalls
+from hangdoctor.monitor.targets.job.early_signs import EarlySigns
 from hangdoctor.monitor.targets.job.remarks import BackgroundWaitTracker
 from hangdoctor.monitor.targets.job.sampling import FIRST_SAMPLE_NS, SamplingSchedule
 from hangdoctor.monitor.targets.job.stuck_transfers import StuckTransferTracker
@@ -42,7 +42,6 @@ _SUSPECT_SHARE = 0.5  # of a threshold; from then on, the agents are asked for s
 _MEASURED_AFTER_SHARE = 0.2
 _MAX_STACK_INTERVAL_S = 10.0
 _RETRY_AFTER_S = 1.0
-_EARLY_UNTIL_S = 6.0
 _COLLECTIONS_FOR_KEPT_CALLS = 3
 _MAX_SAMPLING_DELAY_S = 5.0
 _SETTLED_AFTER_S = 1.4
@@ -109,6 +108,7 @@ class JobTarget(Target):
         self.sees_fault = self.needs_other_nodes = False
         self.unreported: list[Finding] = []
         self._timer, self._schedule = WaitTimer(), SamplingSchedule()
+        self.early_signs = EarlySigns()
         self._stragglers = StragglerTracker(faults.stragglers)
         self._background_waits, self._stuck_transfers = BackgroundWaitTracker(), StuckTransferTracker()
         self.call_logs, self._collections_with_kept_calls = CallLogs(), 0
@@ -213,7 +213,9 @@ class JobTarget(Target):
         is_suspect = self._shows_fault(diagnosis) or is_unclear or (self.spans_nodes and needs_other_nodes(snapshot))
         self._schedule.suspect_since_ns = (self._schedule.suspect_since_ns or now_ns) if is_suspect else 0
         needs_stacks = is_suspect or (not counts_work and self._is_silence_due_for_stacks(now_ns))
-        if self.has_ended or not (needs_stacks or self._may_wait_for_a_sleeper(now_ns)):
+        self.early_signs.observe(self.ranks, snapshot, self.thresholds, now_ns)
+        self._schedule.may_confirm_early = self.early_signs.needs_next_sample
+        if self.has_ended or not (needs_stacks or self.early_signs.needs_stacks):
             self.looks_idle &= is_waiting
             return snapshot, diagnosis
         self._asked_for_stacks_ns = now_ns
@@ -224,15 +226,6 @@ class JobTarget(Target):
         self._note_excuses(snapshot, now_ns)
         self.looks_idle = diagnosis.state == "idle"
         return snapshot, diagnosis
-
-    def _may_wait_for_a_sleeper(self, now_ns: int) -> bool:
-        """Stacks could show early that a late rank cannot wake. Only its main thread is looked at here."""
-        waits_s = [(now_ns - since_ns) / 1e9 for rank in self.ranks for since_ns in rank.waiting_since_ns]
-        thresholds = self.thresholds
-        if self.settings.stall_after or not thresholds.confirm_after_s <= max(waits_s, default=0) <= _EARLY_UNTIL_S:
-            return False
-        late = (rank for rank in self.ranks if not rank.waiting_since_ns and not rank.has_ended)
-        return any(read_sleep(rank.pid, rank.pid).left_s >= thresholds.stall_after_s for rank in late)
 
     def _is_silence_due_for_stacks(self, now_ns: int) -> bool:
         """Only stacks explain silence. A healthy job may compute for hours, so it is asked less and less often."""
