@@ -12,6 +12,7 @@ from hangdoctor.analysis.align.steady_loop import loop_thread
 from hangdoctor.analysis.align.wakeups import all_stay_asleep, no_thread_can_wake
 from hangdoctor.analysis.graph.wait_graph import WaitGraph
 from hangdoctor.analysis.graph.waits import Wait
+from hangdoctor.model.operations import POINT_TO_POINT
 from hangdoctor.model.snapshot import LASTING_STOP_CONFIRMATIONS, SHORTEST_DEFAULT_STALL_S, USAGE_WINDOW_S
 
 
@@ -50,16 +51,25 @@ def _other_threads_sleep(job: Job, wait: Wait) -> bool:
     return not has_other_ends and all_stay_asleep(job, wait.rank, SHORTEST_DEFAULT_STALL_S, wait.call.thread)
 
 
+def _is_routine(wait: Wait) -> bool:
+    """Its thread has called from that site before."""
+    earlier = baseline.before(wait.rank, wait.operation) if wait.operation else ()
+    return any((op.site, op.thread) == (wait.call.site, wait.call.thread) for op in earlier)
+
+
 def is_certain_cycle(graph: WaitGraph, waits: Collection[Wait]) -> bool:
     """No rank can leave its call, and none of its other threads will make the call that its peers need."""
     job = graph.job
     if not all(_is_confirmed(job, graph.age_s(wait)) and _cannot_leave(job, wait) for wait in waits):
         return False
     needs = {(wait.group, wait.needs.missing) for wait in waits}
+    # Threads cannot share a group's collectives, but any thread may send or receive on it.
+    new_transfers = (wait for wait in waits if wait.call.name in POINT_TO_POINT and not _is_routine(wait))
+    other_ends = {number for wait in new_transfers for number in wait.needs.missing}
 
     def is_its_only_caller(wait: Wait) -> bool:
         loop = loop_thread(wait.rank, [group for group, missing in needs if wait.rank.number in missing])
-        return loop is not None and loop.thread == wait.call.thread
+        return loop is not None and loop.thread == wait.call.thread and wait.rank.number not in other_ends
 
     return all(_other_threads_sleep(job, wait) or is_its_only_caller(wait) for wait in waits)
 
@@ -80,9 +90,7 @@ def is_lasting_stop(graph: WaitGraph, rank: Rank) -> bool:
 
 def _loop_cannot_wake(rank: Rank, wait: Wait, threshold_s: float) -> bool:
     """A peer that waits at a new call site has left the loop too, and what comes after it may be another thread's."""
-    earlier = baseline.before(wait.rank, wait.operation) if wait.operation else ()
-    is_routine = any((op.site, op.thread) == (wait.call.site, wait.call.thread) for op in earlier)
-    loop = loop_thread(rank, [wait.group]) if is_routine else None
+    loop = loop_thread(rank, [wait.group]) if _is_routine(wait) else None
     return loop is not None and no_thread_can_wake(rank, loop, threshold_s)
 
 

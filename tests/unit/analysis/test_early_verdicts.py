@@ -7,7 +7,7 @@ from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.analysis.escalation import is_unproven_spin
 from hangdoctor.model.code import Frame, SourceLine, Stack
 from hangdoctor.model.conditions import Thread
-from hangdoctor.model.operations import Group, Operation
+from hangdoctor.model.operations import Group, Link, Operation
 from hangdoctor.model.snapshot import Node, Phase, Thresholds
 
 IN_EVENT = (Frame(f"{STDLIB}/threading.py", 1, "wait"), Frame(f"{STDLIB}/threading.py", 2, "wait"), at(OWN_LINE))
@@ -207,6 +207,18 @@ def test_cycle_beside_an_unknown_thread_must_be_on_groups_of_the_loop(has_used_b
             process.operations.insert(0, Operation("barrier", 2, 1, "finished", 0, finished_ns=1, thread=1))
     snapshot.processes[1].operations[-1].seq += has_used_both
     assert [kind for kind, _ in findings(snapshot, 2)] == ["deadlock"] * is_reported
+
+
+@pytest.mark.parametrize("is_routine", [True, False])
+def test_cycle_beside_an_unknown_thread_that_could_send(is_routine):
+    snapshot, receiver = in_steady_loop()
+    sender = snapshot.processes[0]
+    sender.stacks = [main_thread(sender.stacks[0].frames, **UNTIMED), ticker(age_s=600)]
+    sender.operations[-1].host_timeout_s = 1800
+    site = receiver.operations[0].site if is_routine else 99
+    receiver.operations.append(Operation("recv", 1, 1001, "blocked", 0, peer=0, site=site, thread=1))
+    receiver.links, sender.links = [Link(1, "recv", 0, 0, 1001)], [Link(1, "send", 1, 0, 1000)]
+    assert [kind for kind, _ in findings(snapshot, 3)] == ["deadlock"] * is_routine
 
 
 @pytest.mark.parametrize(
