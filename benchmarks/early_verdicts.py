@@ -59,7 +59,7 @@ TWINS = {
     "short sleep": "time.sleep(12)",
     "sleep that an alarm ends": "sleep_until_alarm(6)",
     "timed wait": "event.wait(8)",
-    "thread that polls, then sets": "due.append(time.time() + 7); event.wait()",
+    "thread that polls, then sets": "fork(after, 7, os.mkdir, 'ready'); event.wait()",
     "thread that sleeps, then writes": "start(after, 7, os.write, pipe[1], b'x'); os.read(pipe[0], 1)",
     "timer that sends": "threading.Timer(7, pair[1].send, [b'x']).start(); pair[0].recv(1)",
     "future": "concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 7).result()",
@@ -75,7 +75,13 @@ TWINS = {
     "child.wait()",
     "slow reply": "fork(reply, server := socket.create_server(('127.0.0.1', 0))); "
     "socket.create_connection(server.getsockname()).recv(1)",
+    "thread that polls, then breaks a cycle": "fork(after, 7, os.mkdir, 'ready'); dist.recv(torch.ones(1), 1)",
     "new thread that takes over": "start(after, 7, finish); time.sleep(3600)",
+}
+TWIN_THREADS = {
+    "thread that polls, then sets": "start(poll, lambda: os.path.exists('ready'), event.set)",
+    "thread that polls, then breaks a cycle": "start(poll, lambda: dist.get_rank() == 1 and os.path.exists('ready'), "
+    "lambda: dist.send(torch.ones(1), 2))",
 }
 JOB = """
 import concurrent.futures, contextlib, ctypes, logging, multiprocessing, os, queue, signal, socket, subprocess, sys
@@ -95,10 +101,9 @@ def log():
         time.sleep(0.5)
 
 def poll(is_ready, deliver):
-    while True:
-        if is_ready():
-            deliver()
+    while not is_ready():
         time.sleep(0.1)
+    deliver()
 
 def after(seconds, function, *arguments):
     time.sleep(seconds)
@@ -143,7 +148,7 @@ def finish():
 signal.alarm(150)
 dist.init_process_group("gloo")
 other, pair, pipe, event, lock = dist.new_group(), socket.socketpair(), os.pipe(), threading.Event(), threading.Lock()
-libc, mutex, due, logger = ctypes.CDLL(None), ctypes.create_string_buffer(64), [], start(log)
+libc, mutex, logger = ctypes.CDLL(None), ctypes.create_string_buffer(64), start(log)
 {setup}
 steps(100)
 time.sleep({settle_s})
@@ -186,9 +191,8 @@ def measure(case: Case) -> float:
         return took_s
 
 
-def is_left_alone(code: str) -> bool:
-    setup = "start(poll, lambda: due and time.time() > due[0], event.set)" if "due" in code else ""
-    with running(Case("", code, setup)) as (out, paused_at, (node,)):
+def is_left_alone(case: Case) -> bool:
+    with running(case) as (out, paused_at, (node,)):
         assert node.wait() == 0 and time.time() > paused_at + 6, "the twin did not pause and go on"
         return not list(out.glob("*.zip"))
 
@@ -203,7 +207,7 @@ def main(rounds: str = "3", *chosen: str) -> bool:
         print(f"{name}: {median:.1f} s ({spread}), {median / SHORTEST_DEFAULT_STALL_S:.2f} thresholds", flush=True)
     has_false_alarm = False
     for name in (name for name in TWINS if is_chosen(f"healthy {name}")):
-        has_false_alarm |= (is_reported := not is_left_alone(TWINS[name]))
+        has_false_alarm |= (is_reported := not is_left_alone(Case("", TWINS[name], TWIN_THREADS.get(name, ""))))
         print(f"healthy {name}: {'REPORTED' if is_reported else 'not reported'}", flush=True)
     return has_false_alarm
 
