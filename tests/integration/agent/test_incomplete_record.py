@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from support.in_job import fork
 
 import hangdoctor
 from hangdoctor.agent import _core, guard
@@ -101,7 +102,7 @@ def test_each_problem_marks_what_it_may_have_cost(start, planted):
         hangdoctor.enable(stall_after=1000)
         for problem in problems:
             reader, writer = os.pipe()
-            if not os.fork():
+            if not fork():
                 with contextlib.suppress(BaseException):
                     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
                     cause(problem)
