@@ -84,6 +84,13 @@ def is_written(file: JournalFile, kind: int) -> bool:
     return bool(_read_counts(file, kind).logged)
 
 
+def recorded_position(file: JournalFile, entered_ns: int) -> int:
+    """The Flight Recorder's position of a tapped call, modulo 2**32. 0 if the recorder log does not have it."""
+    content = _read(file, layout.RECORDER_LOG) if is_written(file, LogKind.RECORDER) else b""
+    at = content.find((entered_ns | _TAPPED).to_bytes(8, "little"))
+    return 0 if at % layout.LOGGED_CALL.size else int(layout.LOGGED_CALL.unpack_from(content, at)[-1])
+
+
 def read_turns(file: JournalFile) -> float:
     """How many times the process has filled its log."""
     return _read_counts(file).logged / layout.CALL_LOG.slots

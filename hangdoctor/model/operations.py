@@ -144,6 +144,8 @@ class Excerpt(Struct, omit_defaults=True):
     """The position of the last call in the rank's history, if that still had it."""
     is_recorded: bool = False
     """The positions are the Flight Recorder's, and `count` is 0."""
+    recorded_seq: int = 0
+    """Otherwise, the Flight Recorder's position of the last call, if that is known."""
 
 
 class Group(Struct, omit_defaults=True, gc=False):

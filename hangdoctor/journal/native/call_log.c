@@ -112,41 +112,48 @@ INLINE void add_to_digest(struct call_digest *digest, uint64_t position, uint32_
     PUBLISH(digest->position, position);
 }
 
-static void log_splits(const struct group *group, const struct op *op, const uint8_t *details, size_t size) {
-    uint64_t hash = hash_call(op, details, size);
-    struct known_call *known = find_known(SPLITS, hash);
-    if (!known) {
-        struct op described = *op;
-        uint32_t balance;
-        if (!splits_balance(journal->group_places[group - journal->groups], details, size, &balance)) return;
-        described.peer = (int32_t)balance;
-        known = add_description(SPLITS, hash, &described, details, size, balance);
-    }
+/* NULL if its sizes are not known. */
+static struct known_call *describe_splits(const struct group *group, const struct op *op, uint64_t hash,
+                                          const uint8_t *details, size_t size) {
+    struct op described = *op;
+    uint32_t balance;
+    if (!splits_balance(journal->group_places[group - journal->groups], details, size, &balance)) return NULL;
+    described.peer = (int32_t)balance;
+    return add_description(SPLITS, hash, &described, details, size, balance);
+}
+
+static void log_splits(const struct group *group, const struct op *op, const struct known_call *known) {
     struct call_digest *digest = digest_of(SPLITS, group, op);
     add_entry(SPLITS, op->entered_ns, known->at, op->seq);
     digest->count++;
     add_to_digest(digest, op->seq, known->signature * (term_of(0, op->seq) | 1));
 }
 
-static __attribute__((noinline)) struct known_call *describe(const struct group *group, const struct op *op) {
+/* `hash` is that of the call with its details, if those are in the record. */
+static __attribute__((noinline)) struct known_call *describe(const struct group *group, const struct op *op,
+                                                             uint64_t hash) {
     static uint8_t scratch_details[MAX_DETAILS];
     size_t size;
     const uint8_t *details = read_details(op, scratch_details, &size);
+    if (details != op->details) hash = hash_call(op, details, size);
+    struct known_call *known = details != op->details ? find_known(TAPS, hash) : NULL, *splits;
+    if (known) return known;
     /* The splits of an all_to_all change all the time, and would push everything else out. */
-    if (size && sizes_may_differ(op->name)) {
-        log_splits(group, op, details, size);
-        size = 0;
+    if ((splits = find_known(SPLITS, hash)) || (size && sizes_may_differ(op->name))) {
+        if (splits || (splits = describe_splits(group, op, hash, details, size))) log_splits(group, op, splits);
+        hash = hash_call(op, details, size = 0);
     }
-    uint64_t hash = hash_call(op, details, size);
     return find_known(TAPS, hash) ?: add_description(TAPS, hash, op, details, size, call_signature(op, details, size));
 }
 
 HOT void call_log_add(const struct group *group, const struct op *op) {
     struct call_digest *digest = digest_of(TAPS, group, op);
     if (op->seq <= digest->position) return; /* threads have raced */
-    struct known_call *known;
-    if (op->details_size > INLINE_DETAILS || !(known = find_known(TAPS, hash_call(op, op->details, op->details_size))))
-        known = describe(group, op);
+    uint64_t hash = 0;
+    struct known_call *known = NULL;
+    if (op->details_size <= INLINE_DETAILS)
+        known = find_known(TAPS, hash = hash_call(op, op->details, op->details_size));
+    if (!known) known = describe(group, op, hash);
     add_entry(TAPS, op->entered_ns, known->at, op->seq);
     digest->count++;
     add_to_digest(digest, op->seq, term_of(known->signature, op->seq));

@@ -1,6 +1,5 @@
 /* A hash of what must be equal on every member of a collective. It follows analysis/align/signatures.py, which has
    the last word: a difference here only makes the coordinator look at the calls. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "writer.h"
@@ -40,7 +39,11 @@ static bool is_rooted(const struct name *name) {
 }
 
 static uint64_t element_bytes(const struct name *dtype) {
-    uint64_t bits = strtoul(dtype->text + strcspn(dtype->text, "0123456789"), NULL, 10);
+    uint64_t bits = 0;
+    for (const char *at = dtype->text; *at; at++) {
+        if (*at >= '0' && *at <= '9') bits = 10 * bits + (uint64_t)(*at - '0');
+        else if (bits) break;
+    }
     return bits < 8 ? 1 : bits / 8;
 }
 
@@ -48,7 +51,8 @@ struct cursor {
     const uint8_t *at, *end;
 };
 
-static uint64_t next_number(struct cursor *cursor) {
+static inline uint64_t next_number(struct cursor *cursor) {
+    if (cursor->at < cursor->end && *cursor->at < 0x80) return *cursor->at++;
     uint64_t number = 0;
     for (unsigned shift = 0; cursor->at < cursor->end && shift < 64; shift += 7) {
         number |= (uint64_t)(*cursor->at & 0x7f) << shift;

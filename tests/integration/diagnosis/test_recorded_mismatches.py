@@ -81,6 +81,21 @@ def test_one_call_with_another_data_type(start, case):
     assert job.wait() == 0 and len(job.bundles) == 1
 
 
+def test_reduce_op_after_a_call_that_only_one_rank_made_from_python(start):
+    """The ranks' logs then have different numbers of calls, as they do after a send from C++."""
+
+    def job(rank):
+        begin()
+        values = torch.ones(2)
+        functional.all_reduce(values, "sum", dist.group.WORLD).wait() if rank else dist.all_reduce(values)
+        dist.all_reduce(values, dist.ReduceOp.MAX if rank == 2 else dist.ReduceOp.SUM)
+        wait_until_recorder_is_copied()
+        overwrite_ring()
+        wait_for_coordinator()
+
+    assert out_of_sight(start(job, 3, run=[])).finding("mismatch", [2]).facts[0]["aspect"] == "reduce op"
+
+
 def test_gradients_of_another_data_type(start):
     def job(rank):
         model = DistributedDataParallel(torch.nn.Linear(4, 4).to(dtype := torch.half if rank == 2 else torch.bfloat16))

@@ -4,7 +4,13 @@ import pytest
 from msgspec.structs import replace
 from support.small_jobs import job, rank
 
-from hangdoctor.analysis.align.digests import DigestComparison, Suspicion, first_difference
+from hangdoctor.analysis.align.digests import (
+    DigestComparison,
+    SplitsComparison,
+    Suspicion,
+    first_difference,
+    sum_of_digests,
+)
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.parts import decode_part, encode_part
 from hangdoctor.model.call_log import CallRange, Digest
@@ -14,13 +20,13 @@ SUM = Operation("all_reduce", 1, None, "finished", 0, reduce_op="SUM")
 MAX = replace(SUM, reduce_op="MAX")
 
 
-def digest(position, odd=()):
-    """Each call adds 1 to the sum, and those at the `odd` positions 2."""
+def digest(position, odd=(), step=1):
+    """Each call adds `step` to the sum, and those at the `odd` positions 1 more."""
     sums = b""
     for level in range(8):
         latest = position >> level
         ends = (max(0, multiple) << level for multiple in sorted((latest - 1, latest), key=lambda n: n & 1))
-        sums += b"".join((end + sum(at <= end for at in odd)).to_bytes(4, "little") for end in ends)
+        sums += b"".join(((step * end + sum(at <= end for at in odd)) % 2**32).to_bytes(4, "little") for end in ends)
     return Digest(1, 0, position, sums)
 
 
@@ -63,6 +69,42 @@ def test_only_calls_that_both_have_logged_can_differ():
     usual = CallRange([SUM], dict.fromkeys([1, 2, 4, 5, 6], 0))
     assert first_difference([usual, CallRange([SUM, MAX], {2: 0, 3: 1, 4: 0})]) is None
     assert first_difference([usual, CallRange([SUM, MAX], {6: 1, 5: 1, 4: 0, 3: 1})]) == 5
+
+
+@pytest.mark.parametrize("odd", [(), (170,)])
+def test_splits_are_suspected_only_if_the_sums_of_all_nodes_do_not_cancel(odd):
+    comparison, suspicions = SplitsComparison(), []
+    for at in range(5, 300, 20):
+        one = sum_of_digests([digest(at, step=5), digest(at + 11, odd, step=-2)], 4)
+        other = sum_of_digests([digest(at + 3, step=-7), digest(at + 1, step=4)], 4)
+        assert not comparison.compare({"one": one})
+        suspicions += filter(None, [comparison.compare({"one": one, "other": other})])
+    assert len(suspicions) == len(odd)
+    assert all(each.first <= 170 <= each.last and each.members == ["one", "other"] for each in suspicions)
+
+
+def test_only_balances_that_every_node_has_sent_can_differ():
+    one, other = CallRange([], {}, {1: 5, 2: 9, 3: 4, 4: 1}), CallRange([], {}, {1: 2**32 - 5, 3: 7, 4: 1})
+    assert first_difference([one, other]) == 3
+    assert first_difference([one, other, CallRange([], {})]) is None
+
+
+@pytest.mark.parametrize(
+    ("lasts", "culprits"),
+    [
+        ([{"count": count, "recorded_seq": 5} for count in (2, 2, 3)], [[2]]),
+        ([{"count": 2, "recorded_seq": 5}] * 2 + [{"count": 3, "recorded_seq": 6}], []),
+        ([{"count": 2, "recorded_seq": 5}] * 2 + [{"count": 3}], []),
+        ([{"count": 0, "is_recorded": True}] * 3, [[2]]),
+        ([{"count": 0, "is_recorded": True}] * 2 + [{"count": 0}], []),
+    ],
+)
+def test_recorders_positions_align_excerpts(lasts, culprits):
+    snapshot = job(*(rank(number, ["all_reduce"] * 20) for number in range(3)))
+    for process, last in zip(snapshot.processes, lasts, strict=True):
+        (view,), call = process.groups, MAX if process.rank == 2 else SUM
+        view.numbering, view.excerpt = "recorder", Excerpt([replace(call, group=view.id, seq=3)], **last)
+    assert [finding.culprits for finding in diagnose(snapshot).findings] == culprits
 
 
 @pytest.mark.parametrize(

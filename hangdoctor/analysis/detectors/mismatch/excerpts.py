@@ -15,10 +15,15 @@ def _is_overwritten_and_over(group: SharedGroup, excerpts: dict[int, Excerpt]) -
 
 def _are_aligned(group: SharedGroup, excerpts: dict[int, Excerpt]) -> bool:
     """Sends from C++ move the backend's positions unequally, and the history may not show them."""
-    first, *others = {(each.is_recorded, each.count, each.calls[-1].seq) for each in excerpts.values()}
-    is_recorded, count, _ = first
-    may_have_drifted = not is_recorded and any(group.views[number].numbering == "recorder" for number in excerpts)
-    return not others and not (may_have_drifted and not count)
+    if len({(each.is_recorded, each.calls[-1].seq) for each in excerpts.values()}) > 1:
+        return False
+    first = next(iter(excerpts.values()))
+    recorder_agrees = first.recorded_seq and all(each.recorded_seq == first.recorded_seq for each in excerpts.values())
+    may_have_drifted = any(group.views[number].numbering == "recorder" for number in excerpts)
+    counts_agree = all(each.count == first.count for each in excerpts.values()) and (
+        first.count or not may_have_drifted
+    )
+    return bool(first.is_recorded or recorder_agrees or counts_agree)
 
 
 def _at_that_time(process: Process, excerpt: Excerpt | None, view: Group | None) -> Process:

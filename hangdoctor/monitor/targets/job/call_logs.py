@@ -32,6 +32,7 @@ from hangdoctor.readers.snapshot_masking import mask_snapshot
 _LONGEST_EXCERPT = 256  # enough to show what a rank usually does
 _CALLS_IN_ALL_EXCERPTS = 4096
 _MAX_SHARED_GROUPS = 32
+_RECORDER_LAG_S = 1.0
 
 _Log = CallLog | ExtendedCallLog
 
@@ -127,6 +128,8 @@ class CallLogs:
         self._kinds: set[int] = set()
         """The logs that some rank has had a use for. The others are not read."""
         self._copies: dict[tuple[int, int], _Log] = {}
+        self._awaiting_recorder: list[tuple[float, list[KeptCalls]]] = []
+        """With the time by which the recorder logs should have them."""
         self.histories = CallLogHistories()
         self.found: list[KeptCalls] = []
         """The calls that differ among this node's ranks."""
@@ -175,6 +178,8 @@ class CallLogs:
             self._uncompared.remove(key)
             if comparison and (not spans_nodes or self._is_local(key)):
                 self._compare_group(key, comparison, now_s)
+        while self._awaiting_recorder and (is_last or self._awaiting_recorder[0][0] <= now_s):
+            self.found += self._with_recorded_positions(self._awaiting_recorder.pop(0)[1])
         return len(self.found) > known
 
     def _compare_group(self, key: int, comparison: DigestComparison[int], now_s: float) -> None:
@@ -184,8 +189,20 @@ class CallLogs:
         logs = {pid: self._copy(key, pid) for pid in pids}
         position = first_difference([log.range(suspicion.first, suspicion.last) for log in logs.values()])
         comparison.conclude(position is not None, now_s)
-        if position is not None:
-            self.found += self._keep(key, position, {(key, pid): log for pid, log in logs.items()})
+        if position is None:
+            return
+        kept = self._keep(key, position, {(key, pid): log for pid, log in logs.items()})
+        if len({calls.excerpt.count for calls in kept}) > 1:  # only the recorder can show that it is the same call
+            self._awaiting_recorder.append((now_s + _RECORDER_LAG_S, kept))
+        else:
+            self.found += kept
+
+    def _with_recorded_positions(self, kept: list[KeptCalls]) -> list[KeptCalls]:
+        for calls in kept:
+            if calls.pid in self._ranks and not calls.excerpt.is_recorded:
+                file, call = self._ranks[calls.pid].file, calls.excerpt.calls[-1]
+                calls.excerpt.recorded_seq = call_log.recorded_position(file, call.entered_ns)
+        return kept
 
     def _copy(self, key: int, pid: int) -> _Log:
         file, group = self._ranks[pid].file, self._ranks[pid].groups[key]
@@ -225,7 +242,7 @@ class CallLogs:
         return log.range(first, last) if log else CallRange([], {})
 
     def keep(self, key: int, position: int) -> None:
-        self.requested = self._keep(key, position, self._copies)
+        self.requested = self._with_recorded_positions(self._keep(key, position, self._copies))
 
     def outlive_journals(self) -> None:
         """The journals are closed and deleted when the ranks have ended, and the leader may ask after that."""
