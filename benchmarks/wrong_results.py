@@ -8,18 +8,15 @@ its loop is as fast as Python can issue collectives.
 
 import itertools
 import json
-import os
 import random
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import zipfile
 from pathlib import Path
 
-from time_to_verdict import HANGDOCTOR
+from time_to_verdict import start_nodes
 
 LAYOUTS = {"one node": (3,), "two nodes": (2, 1)}
 LOOPS = {
@@ -68,30 +65,12 @@ dist.destroy_process_group()  # or gloo may abort at exit, and the other node wa
 """
 
 
-def start_nodes(folder: str, layout: tuple[int, ...], loop: str) -> list[subprocess.Popen[bytes]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(layout)}"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    healthy_s = random.uniform(8, 10)  # until the coordinator ticks slowly, and at any phase of that
-    script = ["job.py", *map(str, LOOPS[loop]), str(healthy_s)]
-    return [
-        subprocess.Popen(
-            [*HANGDOCTOR, "run", "--", *torchrun, f"--node-rank={node}", f"--nproc-per-node={ranks}", *script],
-            cwd=folder,
-            env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-        for node, ranks in enumerate(layout)
-    ]
-
-
 def measure(layout: tuple[int, ...], loop: str) -> tuple[float | None, float]:
     """None if the mismatch was missed. Also returns the collectives a second."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.py").write_text(JOB)
-        nodes = start_nodes(folder, layout, loop)
+        healthy_s = random.uniform(8, 10)  # until the coordinator ticks slowly, and at any phase of that
+        nodes = start_nodes(folder, layout, ["job.py", *map(str, LOOPS[loop]), str(healthy_s)])
         assert nodes[-1].stdout
         wrong_at, position, rate = map(float, nodes[-1].stdout.readline().split())
         while not (bundles := list(Path(folder).glob("hangdoctor-out/*.zip"))) and time.time() < wrong_at + WAIT_S:
