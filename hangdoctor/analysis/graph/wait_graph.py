@@ -29,8 +29,7 @@ class WaitGraph:
         self.waits = {number: finder.waits_of(rank) for number, rank in job.members.items()}
         self._release_parked_workers()
         failed = {number for number, waits in self.waits.items() if any(wait.failed for wait in waits)}
-        overdue = {number for number, waits in self.waits.items() if any(map(self._is_hopeless, waits))}
-        self.exits: dict[int, ProcessExit] = classify_exits(job, failed, overdue)
+        self.exits: dict[int, ProcessExit] = classify_exits(job, failed, self._hopeless_ranks())
         self.stopped = {n for n, rank in job.members.items() if rank.process.stopped_by and not rank.has_ended}
         self.crashed = {number for number, end in self.exits.items() if end.role == "cause"}
         for number in self.stopped | self.crashed:
@@ -105,8 +104,12 @@ class WaitGraph:
         at_site_s = learned.get(wait.site_digest, 0.0) if learned and not has_phase_timeout else 0.0
         return max(self.job.threshold_s(*ranks), at_site_s)
 
-    def _is_hopeless(self, wait: Wait) -> bool:
-        return not wait.background and not wait.is_parked and self.is_overdue(wait)
+    def _hopeless_ranks(self) -> set[int]:
+        """A receive may be an idle worker's. But while others hang, one that reaches its timeout is part of that."""
+        waits = [wait for wait in self.all_waits() if not wait.background]
+        hung = {wait.rank.number for wait in waits if not wait.is_parked and self.is_overdue(wait)}
+        rest = (wait for wait in waits if hung and wait.rank.number not in hung)
+        return hung | {w.rank.number for w in rest if w.operation and self.job.nears_timeout(w.rank, w.operation)}
 
     @property
     def is_whole_job_paused(self) -> bool:
