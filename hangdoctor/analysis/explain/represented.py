@@ -9,7 +9,8 @@ from hangdoctor.analysis.candidate import Outvoted
 from hangdoctor.analysis.resolve.notes import NotesDiffer
 from hangdoctor.model.rank_classes import with_represented
 
-_RANK_LISTS = ("ranks", "others", "callers", "waiting", "awaited", "needed", "finished", "only_on")
+RANK_LISTS = ("ranks", "others", "callers", "waiting", "awaited", "needed", "finished", "only_on", "readers")
+"""The fields that list the ranks of which something was found. A test knows every other list of numbers."""
 
 
 def extended(job: Job, value: Any, scope: frozenset[int] = frozenset()) -> Any:
@@ -27,7 +28,7 @@ def extended(job: Job, value: Any, scope: frozenset[int] = frozenset()) -> Any:
         return value
     changes = {
         name: type(held)(with_represented(held, classes))
-        if name in _RANK_LISTS and _holds(held, int)
+        if name in RANK_LISTS and _holds(held, int)
         else extended(job, held, scope)
         for name, held in structs.asdict(value).items()
     }
