@@ -1,6 +1,7 @@
 """One verdict for a simulated TP x PP x DP job with full journals, from the parts that its nodes send.
 
 python benchmarks/many_ranks.py [--ranks 1024 4096 16384] [--faults absent ...] [--gloo] [--journal N]
+                                [--every-replica] [--watchdog]
 
 The nodes' work, which in a real job they do side by side, is timed apart. Each verdict runs in a fresh process.
 """
@@ -62,6 +63,9 @@ def judge(folder: Path) -> None:
         "report": report,
         "analysed": len(snapshot.ranks),
         "findings": [(finding.kind, finding.culprits) for finding in diagnosis.findings],
+        "unlisted": sum(
+            fact["count"] for f in diagnosis.findings for fact in f.facts if fact["code"] == "more_findings"
+        ),
     }
     print(json.dumps(result))
 
@@ -92,9 +96,11 @@ def measure(job: LargeJob, folder: Path) -> str:
     size, encode_s = send_parts(job, folder)
     done = subprocess.run([sys.executable, __file__, "--judge", folder], stdout=subprocess.PIPE, check=True)
     result = json.loads(done.stdout)
-    expected = [[FAULTS[job.fault], job.culprits]]
-    if result["findings"] != expected:
-        sys.exit(f"expected {expected}, but:\n{result['report']}")
+    kinds = {kind for kind, _ in result["findings"]}
+    blamed = {rank for _, culprits in result["findings"] for rank in culprits}
+    are_culprits_right = blamed <= set(job.culprits) and len(blamed) + result["unlisted"] == len(job.culprits)
+    if kinds != {FAULTS[job.fault]} or not are_culprits_right:
+        sys.exit(f"expected {FAULTS[job.fault]} of ranks {job.culprits}, but:\n{result['report']}")
     stages = result["stages"]
     figures = (
         f"{result['wall']:.1f}",
@@ -114,6 +120,8 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 4096, 16384], help="multiples of 64, from 128")
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS)[:4])
     parser.add_argument("--gloo", action="store_true", help="no GPUs, and so no host that runs ahead")
+    parser.add_argument("--every-replica", action="store_true", help="the same rank of each replica has the fault")
+    parser.add_argument("--watchdog", action="store_true", help="torch's watchdog has ended the job")
     parser.add_argument("--journal", type=int, default=FULL_JOURNAL, help="operations; fewer are quicker to simulate")
     parser.add_argument("--repeat", type=int, default=3, help="verdicts from each set of parts")
     parser.add_argument("--keep", type=Path, help="a folder for the bundles and parts, which a later run uses again")
@@ -125,13 +133,22 @@ def main() -> None:
     if any(ranks % 64 or ranks < 128 for ranks in options.ranks):
         parser.error("--ranks takes multiples of 64, from 128")
     print(ROW.format(*HEADS))
-    variant = " gloo" * options.gloo + f" {options.journal}"
+    variant = "".join(f" {flag}" for flag in ("gloo", "every_replica", "watchdog") if getattr(options, flag))
     for ranks in options.ranks:
         for fault in options.faults:
             with tempfile.TemporaryDirectory() as scratch:
-                folder = (options.keep or Path(scratch)) / f"{ranks}-{fault}{variant}".replace(" ", "-")
+                folder = (options.keep or Path(scratch)) / f"{ranks}-{fault}{variant} {options.journal}".replace(
+                    " ", "-"
+                )
                 folder.mkdir(parents=True, exist_ok=True)
-                job = LargeJob(ranks, fault, on_device=not options.gloo, journal=options.journal)
+                job = LargeJob(
+                    ranks,
+                    fault,
+                    on_device=not options.gloo,
+                    journal=options.journal,
+                    in_every_replica=options.every_replica,
+                    watchdog_s=30 * options.watchdog,
+                )
                 for _ in range(options.repeat):
                     report = measure(job, folder)
     print(f"\n{report}", end="")

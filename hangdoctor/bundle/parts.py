@@ -14,10 +14,13 @@ _MAX_BYTES = 128 << 20
 _DECODER = msgspec.msgpack.Decoder(tuple[Snapshot, Pack])
 
 
-def encode_part(snapshot: Snapshot, ranks: int = 0) -> bytes:
-    """The more ranks, the less of each one's history it holds. By default they are the job's."""
-    snapshot = trimmed(snapshot, ranks or max((process.world_size or 0 for process in snapshot.processes), default=0))
+def encode_whole(snapshot: Snapshot) -> bytes:
     return zlib.compress(msgspec.msgpack.encode((replace(snapshot, processes=[]), pack(snapshot.processes))), 1)
+
+
+def encode_part(snapshot: Snapshot) -> bytes:
+    """The more ranks the job has, the less of each one's history it holds."""
+    return encode_whole(trimmed(snapshot, max((process.world_size or 0 for process in snapshot.processes), default=0)))
 
 
 def _expanded(content: bytes) -> bytes:

@@ -1,25 +1,28 @@
 """What a node sends for a round, and how the leader makes one diagnosis of it all, at the cost of what is distinct."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.merge import longest_thresholds, merge
-from hangdoctor.bundle.parts import decode_part, encode_part
+from hangdoctor.bundle.parts import decode_part, encode_part, encode_whole
 from hangdoctor.bundle.trimming import DETAILED_UP_TO, trimmed
 from hangdoctor.cluster.messages import Part
 from hangdoctor.cluster.node_classes import NodeClasses
+from hangdoctor.cluster.node_selection import NodeSelection, may_hold_for_all
 from hangdoctor.cluster.node_summary import NodeSummary, summarise
-from hangdoctor.model.diagnosis import Diagnosis, Finding
+from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.heap import collector_paused
 from hangdoctor.model.snapshot import Gap, Snapshot
 
+SUMMARIES_ABOVE = DETAILED_UP_TO
+"""Ranks."""
 DETAILED_RANKS = 512
 """For how many ranks of a large job the leader reads the longer history."""
-_NEEDS_NO_CULPRIT = ("transport", "deadlock")
+_MAX_PASSES = 5
 
 
 def aged(snapshot: Snapshot, seconds: float) -> Snapshot:
@@ -34,10 +37,10 @@ def unreadable(host: str, error: Exception) -> Gap:
 
 
 def part_of(round_number: int, snapshot: Snapshot) -> Part:
-    if max((process.world_size or 0 for process in snapshot.processes), default=0) <= DETAILED_UP_TO:
+    if max((process.world_size or 0 for process in snapshot.processes), default=0) <= SUMMARIES_ABOVE:
         return Part(round_number, encode_part(snapshot))
     detailed = trimmed(snapshot, DETAILED_UP_TO)
-    return Part(round_number, encode_part(detailed), summarise(detailed), encode_part(detailed, DETAILED_UP_TO))
+    return Part(round_number, encode_part(detailed), summarise(detailed), encode_whole(detailed))
 
 
 class Received(NamedTuple):
@@ -60,50 +63,58 @@ def received(host: str, part: Part, age_s: float = 0.0) -> Received:
     return Received(host, None, lambda _: whole)
 
 
-def _merged(parts: Sequence[Received], nodes: Iterable[int]) -> Snapshot:
-    """The first of `nodes` are read in detail."""
-    snapshots, gaps, room = [], [], DETAILED_RANKS
-    for part in map(parts.__getitem__, nodes):
+class _Reader:
+    """Decodes each part once, however often it is merged."""
+
+    def __init__(self, parts: Sequence[Received], order: Sequence[int]) -> None:
+        self._parts, self._order, self._room = parts, order, DETAILED_RANKS
+        self._read: dict[int, Snapshot | Gap] = {}
+
+    def _decode(self, part: Received) -> Snapshot | Gap:
+        in_detail = self._room > 0
+        self._room -= len(part.summary.ranks) if part.summary else 0
         try:
-            snapshots.append(part.read(room > 0))
+            return part.read(in_detail)
         except InputError as error:
-            gaps.append(unreadable(part.host, error))
-        room -= len(part.summary.ranks) if part.summary else 0
-    merged = merge(snapshots)
-    merged.gaps += gaps
-    return merged
+            return unreadable(part.host, error)
 
-
-def _holds_for_all(finding: Finding, representatives: set[int]) -> bool:
-    """A representative is never blamed for its class, and the ranks that were left out might break a tie."""
-    if finding.culprits:
-        return representatives.isdisjoint(finding.culprits)
-    return finding.kind in _NEEDS_NO_CULPRIT and all(fact["code"] != "ras_counts_differ" for fact in finding.facts)
+    def merged(self, nodes: Container[int]) -> Snapshot:
+        """The first in the order are read in detail."""
+        wanted = [node for node in self._order if node in nodes]
+        self._read |= {node: self._decode(self._parts[node]) for node in wanted if node not in self._read}
+        read = [self._read[node] for node in wanted]
+        merged = merge([each for each in read if isinstance(each, Snapshot)])
+        merged.gaps += [each for each in read if isinstance(each, Gap)]
+        return merged
 
 
 def _by_representatives(parts: Sequence[Received], classes: NodeClasses) -> tuple[Snapshot, Diagnosis] | None:
-    if (chosen := classes.representatives()) is None:
-        return None
-    merged = _merged(parts, (node for node in classes.most_telling_first() if node in chosen))
-    merged.rank_classes = classes.rank_classes(chosen)
-    merged.thresholds = longest_thresholds([p.summary.thresholds for p in parts if p.summary and p.summary.thresholds])
-    diagnosis = diagnose(merged)
-    representatives = {rank for alike in merged.rank_classes for rank in alike.representatives}
-    is_fault = diagnosis.state in ("hung", "failed")
-    is_sound = is_fault and all(_holds_for_all(finding, representatives) for finding in diagnosis.findings)
-    return (merged, diagnosis) if is_sound else None
+    """Reads more nodes until no finding points to one that has not been read."""
+    selection, reader = NodeSelection(classes), _Reader(parts, classes.most_telling_first())
+    thresholds = [part.summary.thresholds for part in parts if part.summary and part.summary.thresholds]
+    for _ in range(_MAX_PASSES):
+        if not (classes.can_stand_for_job and selection.is_worthwhile):
+            break
+        merged = reader.merged(selection.nodes)
+        merged.rank_classes, merged.thresholds = selection.rank_classes(), longest_thresholds(thresholds)
+        diagnosis = diagnose(merged)
+        if diagnosis.state not in ("hung", "failed") or not all(map(may_hold_for_all, diagnosis.findings)):
+            break
+        if not selection.extend_for(diagnosis.findings):
+            return merged, diagnosis
+    return None
 
 
 @collector_paused()
 def join(own: Received, others: Iterable[Received]) -> tuple[Snapshot, Diagnosis]:
     """The snapshot always has the leader's own processes."""
     parts = [own, *sorted(others, key=lambda part: part.summary.ranks if part.summary else [])]
+    every_node = range(len(parts))
     if not any(part.summary for part in parts):
-        merged = _merged(parts, range(len(parts)))
+        merged = _Reader(parts, every_node).merged(every_node)
         return merged, diagnose(merged)
-    unknown = NodeSummary([], 0, [], [], [], needs_every_rank=True)
-    classes = NodeClasses([part.summary or unknown for part in parts])
-    if joined := _by_representatives(parts, classes):
+    classes = NodeClasses([part.summary or NodeSummary(needs_every_rank=True) for part in parts])
+    if classes.can_stand_for_job and (joined := _by_representatives(parts, classes)):
         return joined
-    merged = _merged(parts, classes.most_telling_first())
+    merged = _Reader(parts, classes.most_telling_first()).merged(every_node)
     return merged, diagnose(merged)

@@ -1,49 +1,73 @@
-"""Sorts the nodes of a large job into classes that the analysis cannot tell apart, and picks a few of each.
+"""Sorts the nodes of a large job into classes that the analysis cannot tell apart.
 
 Two nodes are in one class if they are in the same state, and so are their peers, the peers of those, and so on. That is
 colour refinement. It knows nothing of who waits for whom, so it cannot disagree with the analysis about that.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 
-from hangdoctor.cluster.node_summary import NodeSummary, numbered
-from hangdoctor.model.rank_classes import RankClass
+from hangdoctor.cluster.node_summary import NodeSummary, numbered, queues_agree
 
 REPRESENTATIVES = 3
 """Of each class, in the job and in each group. So one odd rank is still outvoted."""
 _MAX_REFINEMENTS = 64  # a difference spreads by one stage of a pipeline in each
 
 
+def _own_states(summaries: Sequence[NodeSummary]) -> Iterable[int]:
+    """A variant that only a few ranks have makes their nodes stand apart, and so their peers too."""
+    counts = Counter(variant for summary in summaries for variant in summary.variants)
+    rare = {variant for variant, count in counts.items() if count <= REPRESENTATIVES}
+    for node, summary in enumerate(summaries):
+        yield summary.state if summary.state and rare.isdisjoint(summary.variants) else -1 - node
+
+
+def _members(summaries: Sequence[NodeSummary]) -> dict[int, dict[int, Hashable]]:
+    """By group and node: its arguments. The queued calls count only in a group whose members differ in them."""
+    calls: dict[int, dict[int, tuple[int, bytes]]] = defaultdict(dict)
+    for node, summary in enumerate(summaries):
+        for group, arguments, queue in zip(summary.groups, summary.arguments, summary.queues, strict=False):
+            calls[group][node] = arguments, queue
+    return {
+        group: {node: made[0] for node, made in by_node.items()} if queues_agree(by_node.values()) else dict(by_node)
+        for group, by_node in calls.items()
+    }
+
+
 class NodeClasses:
-    """Nodes go by their index in `summaries`. Where any would do, the first are chosen."""
+    """Nodes go by their index in `summaries`."""
 
     def __init__(self, summaries: Sequence[NodeSummary]) -> None:
-        self._summaries = summaries
-        node_of = {rank: node for node, summary in enumerate(summaries) for rank in summary.ranks}
-        self._has_each_rank_once = len(node_of) == sum(len(summary.ranks) for summary in summaries)
-        self._peers = [[node_of.get(rank, -1) for rank in summary.peers] for summary in summaries]
-        self._members: dict[int, dict[int, int]] = defaultdict(dict)
-        """By group and node: the digest of its arguments."""
-        for node, summary in enumerate(summaries):
-            for group, arguments in zip(summary.groups, summary.arguments, strict=False):
-                self._members[group][node] = arguments
+        self.summaries = summaries
+        self.node_of = {rank: node for node, summary in enumerate(summaries) for rank in summary.ranks}
+        self.peers = [[self.node_of.get(rank, -1) for rank in summary.peers] for summary in summaries]
+        self._members, self._states = _members(summaries), list(_own_states(summaries))
         self._classes = self._by_own_state()
-        self._is_stable = self._refine()
+        has_each_rank_once = len(self.node_of) == sum(len(summary.ranks) for summary in summaries)
+        needs_every_rank = any(summary.needs_every_rank for summary in summaries)
+        self.can_stand_for_job = self._refine() and has_each_rank_once and not needs_every_rank
 
     def _by_own_state(self) -> list[int]:
         """And by how many agree with it. Tensors may differ between replicas, but not within a group."""
-        places = {rank: place for summary in self._summaries for place, rank in enumerate(summary.ranks)}
-        agreeing = Counter(pair for s in self._summaries for pair in zip(s.groups, s.arguments, strict=False))
+        places = {rank: place for summary in self.summaries for place, rank in enumerate(summary.ranks)}
+        votes = {group: Counter(by_node.values()) for group, by_node in self._members.items()}
         return numbered(
             (
-                summary.state or -1 - node,
-                tuple(map(agreeing.__getitem__, zip(summary.groups, summary.arguments, strict=False))),
+                state,
+                tuple(votes[group][self._members[group][node]] for group in summary.groups),
                 tuple(len(self._members[group]) for group in summary.groups),
                 tuple(map(places.get, summary.peers)),
             )
-            for node, summary in enumerate(self._summaries)
+            for node, (state, summary) in enumerate(zip(self._states, self.summaries, strict=True))
         )
+
+    def set_apart(self, ranks: Set[int]) -> bool:
+        """From those that seemed to be like them, and so their peers too. Returns whether that divides a class."""
+        marks = (ranks.isdisjoint(s.ranks) or tuple(rank in ranks for rank in s.ranks) for s in self.summaries)
+        before, self._classes = self._classes, numbered(zip(self._classes, marks, strict=True))
+        if is_divided := self._classes != before:
+            self.can_stand_for_job &= self._refine()
+        return is_divided
 
     def _refine(self) -> bool:
         """Returns whether it came to an end with classes that are worth having."""
@@ -55,13 +79,13 @@ class NodeClasses:
             mix_of = dict(zip(self._members, mixes, strict=True)).__getitem__
             self._classes = numbered(
                 (own, *map(mix_of, summary.groups), *map(class_of, peers))
-                for own, summary, peers in zip(self._classes, self._summaries, self._peers, strict=True)
+                for own, summary, peers in zip(self._classes, self.summaries, self.peers, strict=True)
             )
             if max(self._classes) + 1 == count:
                 return True
         return False
 
-    def _by_class(self) -> list[list[int]]:
+    def by_class(self) -> list[list[int]]:
         found: dict[int, list[int]] = defaultdict(list)
         for node, number in enumerate(self._classes):
             found[number].append(node)
@@ -69,45 +93,17 @@ class NodeClasses:
 
     def most_telling_first(self) -> list[int]:
         """The first node of each class, then the second of each, and so on. The rarest states come first."""
-        alike = Counter(summary.state for summary in self._summaries)
+        alike = Counter(self._states)
         order = {
-            node: (place, alike[state] if (state := self._summaries[node].state) else 0, len(nodes))
-            for nodes in self._by_class()
+            node: (place, alike[state] if (state := self._states[node]) > 0 else 0, len(nodes))
+            for nodes in self.by_class()
             for place, node in enumerate(nodes)
         }
         return sorted(order, key=order.__getitem__)
 
-    def _witnesses(self, group: int, chosen: set[int]) -> Iterable[int]:
-        sides: dict[tuple[int, int], list[int]] = defaultdict(list)
+    def sides(self, group: int) -> Iterable[list[int]]:
+        """Its nodes, by their class and their arguments."""
+        sides: dict[tuple[int, Hashable], list[int]] = defaultdict(list)
         for node, arguments in self._members[group].items():
             sides[self._classes[node], arguments].append(node)
-        for nodes in sides.values():
-            yield from sorted(nodes, key=lambda node: node not in chosen)[:REPRESENTATIVES]
-
-    def representatives(self) -> set[int] | None:
-        """A smaller job in which every wait still has its cause. It has node 0. None if there is no such job."""
-        if not (self._is_stable and self._has_each_rank_once) or any(s.needs_every_rank for s in self._summaries):
-            return None
-        chosen = {node for nodes in self._by_class() for node in nodes[:REPRESENTATIVES]}
-        unvisited, visited_groups = sorted(chosen), set[int]()
-
-        def choose(nodes: Iterable[int]) -> None:
-            new = [node for node in dict.fromkeys(nodes) if node >= 0 and node not in chosen]
-            chosen.update(new)
-            unvisited.extend(new)
-
-        while unvisited and 2 * len(chosen) <= len(self._summaries):
-            choose(self._peers[node := unvisited.pop()])
-            for group in self._summaries[node].groups:
-                if group not in visited_groups:
-                    visited_groups.add(group)
-                    choose(self._witnesses(group, chosen))
-        return None if unvisited else chosen
-
-    def rank_classes(self, chosen: set[int]) -> list[RankClass]:
-        found: list[RankClass] = []
-        for nodes in self._by_class():
-            kept = [self._summaries[node].ranks for node in nodes if node in chosen]
-            rest = [self._summaries[node].ranks for node in nodes if node not in chosen]
-            found += map(RankClass, zip(*kept, strict=False), zip(*rest, strict=False))
-        return found
+        return sides.values()

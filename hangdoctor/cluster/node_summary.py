@@ -3,30 +3,43 @@
 import hashlib
 from collections.abc import Hashable, Iterable
 from functools import cache
+from itertools import pairwise
 
 import msgspec
 from msgspec import Struct
 
-from hangdoctor.analysis.explain.links import MAY_DIFFER, MAY_DIFFER_BY_HOST
+from hangdoctor.cluster.rank_state import RankState, is_open
 from hangdoctor.model.hardware import Hardware
-from hangdoctor.model.operations import Group, Operation
-from hangdoctor.model.snapshot import Process, Snapshot, Thresholds, last_facts
+from hangdoctor.model.operations import Group, Operation, needs_everyone
+from hangdoctor.model.snapshot import Process, Snapshot, Thresholds
 
 
 class NodeSummary(Struct, array_like=True, gc=False):
-    ranks: list[int]
-    state: int
-    """Equal for nodes that differ only in their names, times, tensors and peers. 0 if no other can stand for it."""
-    groups: list[int]
+    ranks: list[int] = []
+    state: int = 0
+    """Equal for nodes that differ only in their names, times, tensors, peers, variants and details. 0 if no other can
+    stand for it."""
+    groups: list[int] = []
     """A key for each group that it shares with other nodes. Nodes in the same state list them in the same order."""
-    arguments: list[int]
+    arguments: list[int] = []
     """For each of those groups, a digest of the arguments of its collectives."""
-    peers: list[int]
+    peers: list[int] = []
     """The ranks of other nodes that it sends to or receives from."""
     needs_every_rank: bool = False
     """It waits for something that the groups and peers do not show, so the analysis must see the whole job."""
     thresholds: Thresholds | None = None
     """Each node learns its own, and the longest hold for the job."""
+    awaited_groups: list[int] = []
+    awaited_peers: list[int] = []
+    """Those of `groups` and `peers` that it waits for now."""
+    variants: list[int] = []
+    details: list[tuple[int, int]] = []
+    stops_ms: list[list[int]] = []
+    """These three are by rank: see `RankState`."""
+    anchor: int = 0
+    """The collective from whose end `stops_ms` counts. If 0, it counts from when the evidence was collected."""
+    queues: list[bytes] = []
+    """For each of `groups`, a short digest of each collective that is queued on the device, in order."""
 
 
 def _digest(value: object) -> int:
@@ -39,28 +52,43 @@ def numbered(values: Iterable[Hashable]) -> list[int]:
     return [numbers.setdefault(value, len(numbers)) for value in values]
 
 
-def _is_open(op: Operation) -> bool:
-    return op.state not in ("finished", "unknown")
+def _call(op: Operation, is_under_way: bool = False) -> object:
+    # The sizes in an all_to_all differ by design, and matter only while it is under way.
+    may_differ = op.name.startswith("all_to_all") and not is_under_way
+    tensors = None if may_differ else (op.inputs, op.outputs, op.input_splits, op.output_splits)
+    return op.seq, op.name, op.peer, op.reduce_op, tensors
 
 
-def _arguments(process: Process, view: Group) -> int:
-    def of(op: Operation) -> object:
-        # The sizes in an all_to_all differ by design, and matter only while it is unfinished.
-        may_differ = op.name.startswith("all_to_all") and not _is_open(op)
-        tensors = None if may_differ else (op.inputs, op.outputs, op.input_splits, op.output_splits)
-        return op.seq, op.name, op.peer, op.reduce_op, tensors
-
-    collectives = (op for op in process.operations if op.group == view.id and not op.counted_apart)
+def _arguments(rank: RankState, view: Group) -> int:
+    collectives = (op for op in rank.reached if op.group == view.id and not op.counted_apart)
     kept = view.excerpt.calls if view.excerpt else []
     # Splits that differ show only in pairs of ranks, so no rank can stand for another.
-    own = [process.rank for op in kept[-1:] if op.name.startswith("all_to_all") and op.outputs]
-    return _digest([*own, *map(of, [*kept, *collectives])])
+    own = [rank.process.rank for op in kept[-1:] if op.name.startswith("all_to_all") and op.outputs]
+    return _digest([*own, *(_call(op, is_open(op)) for op in (*kept, *collectives))])
 
 
-def _group_key(view: Group) -> int:
-    """Not all its members, which would take the square of the world's size."""
-    members = view.members or ()
-    return _digest((view.generation, view.name, view.backend, len(members), members[:2], members[-1:]))
+def _queue(rank: RankState, view: Group) -> bytes:
+    """Up to the first gap, as a long queue is trimmed."""
+    queued = [op for op in rank.queue if op.group == view.id and op.seq and not op.counted_apart]
+    unbroken = (op for place, op in enumerate(queued) if op.seq == (queued[0].seq or 0) + place)
+    return b"".join(_digest(_call(op)).to_bytes(8, "little")[:2] for op in unbroken)
+
+
+def queues_agree(queues: Iterable[tuple[int, bytes]]) -> bool:
+    """Each comes with the digest of the calls before it. One host may be further ahead than another."""
+    neighbours = pairwise(sorted(set(queues)))
+    return all(before != same or longer.startswith(queue) for (before, queue), (same, longer) in neighbours)
+
+
+def _anchor(ranks: list[Process]) -> tuple[int, int]:
+    """The latest finished collective of the widest group, and its time. It ties the clocks of that group's hosts."""
+    for process in ranks:
+        for view in sorted(process.groups, key=lambda view: -len(view.members or ())):
+            finished = (op for op in reversed(process.operations) if op.state == "finished" and op.finished_ns)
+            op = next((op for op in finished if op.group == view.id and needs_everyone(op)), None)
+            if op and len(view.members or ()) > len(ranks):
+                return _digest((view.key, op.seq)), op.finished_ns
+    return 0, max((process.observed_ns for process in ranks), default=0)
 
 
 def _hardware_state(host: Hardware) -> object:
@@ -75,28 +103,8 @@ def _hardware_state(host: Hardware) -> object:
     return host.driver, gpus, ports, bool(host.switch_xids), bool(host.acs_bridges), host.iommu_translates
 
 
-def _condition(process: Process) -> object:
-    """All that the analysis looks at beside the history and the groups."""
-    open_threads = {op.thread for op in process.operations if _is_open(op)}
-    stacks = [(s.frames, s.is_moving) for s in process.stacks if s.is_main or s.thread in open_threads]
-    work = [] if open_threads else sorted({activity.kind for activity in process.activities})
-    streams = [(s.stands_before and s.stands_before.kind, bool(s.query_ns), s.error) for s in process.streams]
-    nccl = [(c.size, c.launched, c.troubles) for c in process.nccl.communicators] if process.nccl else None
-    settings = [
-        (name, None if name in MAY_DIFFER_BY_HOST else value)
-        for name, value in process.environment.items()
-        if "NCCL_" in name and not MAY_DIFFER.fullmatch(name)
-    ]
-    return (
-        (stacks, work, streams, nccl, [phase.name for phase in process.phases], last_facts(process.notes).get("step")),
-        (bool(process.progress and process.progress.pending), sorted({error.type for error in process.handled})),
-        (sorted(settings), process.versions, process.installation, process.links_complete),
-    )
-
-
 def _is_unusual(process: Process) -> bool:
-    has_stopped = process.ending or process.stopped_by or process.gil_held or process.leaving_ns or process.stopping_ns
-    return bool(has_stopped or process.exceptions or process.incomplete or process.history_unread)
+    return bool(process.stopping_ns or process.incomplete or process.history_unread)
 
 
 def _needs_every_rank(process: Process) -> bool:
@@ -109,9 +117,11 @@ def _needs_every_rank(process: Process) -> bool:
 
 class _Summariser:
     def __init__(self, ranks: list[Process]) -> None:
+        self.awaited_groups: set[int] = set()
         self._places = {process.rank: place for place, process in enumerate(ranks)}
         self.peers: dict[int, int] = {}
         self.arguments: dict[int, list[int]] = {}
+        self.queues: dict[int, list[bytes]] = {}
         self.sizes: dict[int, int] = {}
 
     def _peer(self, rank: int | None, is_link: bool) -> int | None:
@@ -120,40 +130,61 @@ class _Summariser:
             return None if rank is None else self._places[rank]
         return -1 - self.peers.setdefault(rank, len(self.peers)) if is_link else -1
 
-    def _group_state(self, process: Process, view: Group) -> object:
-        self.arguments.setdefault(key := _group_key(view), []).append(_arguments(process, view))
+    def _group_state(self, rank: RankState, view: Group) -> object:
+        self.arguments.setdefault(key := _digest(view.key), []).append(_arguments(rank, view))
+        self.queues.setdefault(key, []).append(_queue(rank, view))
         self.sizes[key] = len(view.members or ())
+        if any(op.group == view.id and not op.counted_apart for op in rank.waits):
+            self.awaited_groups.add(key)
         kind = view.label, view.backend, view.generation, view.exact, view.numbering, bool(view.closed_ns)
-        return list(self.arguments).index(key), self.sizes[key], kind, view.issued, view.completed, view.digest
+        return list(self.arguments).index(key), self.sizes[key], kind
 
-    def rank_state(self, process: Process) -> int:
+    def digests(self, rank: RankState) -> tuple[int, int, tuple[int, int]]:
+        """Its state, variant and details."""
+        process = rank.process
         groups = {view.id: place for place, view in enumerate(process.groups)}
         site = cache(lambda number: _digest(process.sites.get(number)))
-        history = [
-            (
-                (op.name, groups.get(op.group), op.seq, self._peer(op.peer, op.counted_apart), op.tag, site(op.site)),
-                (op.state, op.queued, op.awaited, bool(op.started_ns), bool(op.exception), op.thread_name),
-            )
-            for op in process.operations
-        ]
+
+        def entry(op: Operation) -> object:
+            call = op.name, groups.get(op.group), op.seq, self._peer(op.peer, op.counted_apart), op.tag, site(op.site)
+            return call, op.state, op.queued, op.awaited, bool(op.started_ns), bool(op.exception), op.thread_name
+
+        history = list(map(entry, rank.reached))
         links = [(groups.get(k.group), k.name, self._peer(k.peer, True), k.tag, k.count) for k in process.links]
-        views = [self._group_state(process, view) for view in process.groups]
-        return _digest((history, links, views, _condition(process)))
+        views = [self._group_state(rank, view) for view in process.groups]
+        counters = sorted(links, key=repr), rank.counters
+        variant = rank.variant, None if rank.is_host_ahead else (rank.stacks, counters)
+        queue = [(entry(op), op.inputs, op.reduce_op) for op in rank.queue]
+        # A rank that does not wait may hold up its peers, so its variant must set them apart as well.
+        state = history, views, rank.settings, None if rank.waits else variant
+        return _digest(state), _digest(variant), (_digest(rank.stacks), _digest((queue, counters)))
 
 
 def summarise(part: Snapshot) -> NodeSummary:
-    ranks = sorted(part.ranks, key=lambda process: process.rank or 0)
-    node = _Summariser(ranks)
-    states = [node.rank_state(process) for process in ranks]
-    agreement = list(map(numbered, node.arguments.values()))
-    state = _digest((states, agreement, list(map(_hardware_state, part.hardware))))
+    processes = sorted((p for p in part.ranks if p.rank is not None), key=lambda process: process.rank or 0)
+    node, ranks = _Summariser(processes), [RankState(process, part.interrupted_ns) for process in processes]
+    by_rank = list(map(node.digests, ranks))
+    agreement = [
+        (numbered(digests), queues_agree(zip(digests, node.queues[key], strict=True)))
+        for key, digests in node.arguments.items()
+    ]
+    state = _digest(([state for state, _, _ in by_rank], agreement, list(map(_hardware_state, part.hardware))))
     shared = {key: digests for key, digests in node.arguments.items() if len(digests) < node.sizes[key]}
+    awaited = {op.peer for rank in ranks for op in rank.waits if op.counted_apart}
+    anchor, anchor_ns = _anchor(processes)
     return NodeSummary(
-        [process.rank for process in ranks if process.rank is not None],
-        state if ranks and not any(map(_is_unusual, ranks)) else 0,
-        list(shared),
-        list(map(_digest, shared.values())),
-        list(node.peers),
-        any(map(_needs_every_rank, part.watched)) or bool(part.served or part.ras),
-        part.thresholds,
+        ranks=[process.rank or 0 for process in processes],
+        state=state if ranks and not any(map(_is_unusual, processes)) else 0,
+        groups=list(shared),
+        arguments=list(map(_digest, shared.values())),
+        peers=list(node.peers),
+        needs_every_rank=any(map(_needs_every_rank, part.watched)) or bool(part.served or part.ras),
+        thresholds=part.thresholds,
+        awaited_groups=[key for key in shared if key in node.awaited_groups],
+        awaited_peers=[peer for peer in node.peers if peer in awaited],
+        variants=[variant for _, variant, _ in by_rank],
+        details=[details for _, _, details in by_rank],
+        stops_ms=[rank.stops_ms(anchor_ns) for rank in ranks],
+        anchor=anchor,
+        queues=[max(node.queues[key], key=len) for key in shared],
     )

@@ -20,9 +20,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _group_key(view: Group) -> Hashable:
-    """Not all its members, which would take the square of the world's size."""
-    members = view.members or ()
-    return view.generation, view.name, view.backend, view.numbering, len(members), members[:2], members[-1:]
+    return view.key, view.numbering
 
 
 def _is_counted(view: Group) -> bool:

@@ -1,9 +1,11 @@
 """A TP x PP x DP job of any size with one fault, as the parts that its nodes collect. Its journals are full.
 
-Every replica runs the same schedule, so one pipeline is timed, and only the last step is played on every rank.
+Every replica runs the same schedule, so one pipeline is timed, and only the last step is played on every rank. The
+ranks differ in their latest times, in how far their hosts are ahead of their GPUs, and in how and when they end.
 """
 
 import functools
+import random
 import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -41,6 +43,7 @@ WORLD, TENSOR, DATA = 1, 2, 3
 _START_NS, _CALL_NS, _SECOND = 18 * 10**17, 10**6, 10**9
 _SKEWS_NS = [hours * 3600 * _SECOND + 1234567 * hours**2 for hours in (0, -9, 5, 1, -2)]
 _LAYERS, _MICROBATCHES, _RUN_AHEAD, _THREAD = 6, 2, 200, 140_000_000_000_000
+_JITTERED, _TIMEOUT_S = 260, 600
 _TORCH = "/env/lib/python3.11/site-packages/torch"
 _CALLERS = tuple(Frame(f"/app/model/part_{depth}.py", 10 * depth, f"forward_{depth}") for depth in range(28))
 _IN_TORCH = Frame(f"{_TORCH}/distributed/distributed_c10d.py", 2900, "all_reduce")
@@ -95,6 +98,33 @@ def _operation(call, seq, entered_ns, finished_ns):
     return operation
 
 
+def _jittered(operation, chance):
+    """Every member has still entered it before any has finished it."""
+    entered_ns = operation.entered_ns - chance.getrandbits(18)
+    finished_ns = operation.finished_ns + chance.getrandbits(16)
+    return replace(operation, entered_ns=entered_ns, returned_ns=entered_ns + 9000, finished_ns=finished_ns)
+
+
+def _end(process, ending):
+    if ending.at_ns <= process.observed_ns and not process.ending:
+        process.ending, process.heartbeat_ns = ending, min(process.heartbeat_ns, ending.at_ns)
+        process.stacks, process.stopped_by = [], ""
+
+
+def _time_out(ranks, chance):
+    """Each waiting rank's watchdog aborts it, unless the launcher has seen another rank's end first."""
+    waits = ((rank, next((op for op in rank.operations if op.state != "finished"), None)) for rank in ranks)
+    aborts = [(rank, op.entered_ns + int((_TIMEOUT_S + chance.uniform(0.01, 2)) * _SECOND)) for rank, op in waits if op]
+    if not aborts:
+        return
+    seen_ns = min(at_ns for _, at_ns in aborts) + int(chance.uniform(0.1, 0.5) * _SECOND)
+    for rank, at_ns in aborts:
+        if at_ns < seen_ns:
+            _end(rank, Ending(at_ns, signal="SIGABRT"))
+    for rank in ranks:
+        _end(rank, Ending(seen_ns + chance.getrandbits(20), signal="SIGTERM"))
+
+
 @dataclass
 class LargeJob:
     ranks: int
@@ -102,6 +132,11 @@ class LargeJob:
     stages: int = 8
     on_device: bool = True
     journal: int = FULL_JOURNAL
+    in_every_replica: bool = False
+    """The same rank of each replica has the fault."""
+    watchdog_s: float = 0.0
+    """The job is seen this long after the first timeout. It takes the watchdogs and launchers 3 s to end every rank."""
+    seed: int = 0
 
     def __post_init__(self):
         self.replicas = self.ranks // TP // self.stages
@@ -110,6 +145,8 @@ class LargeJob:
         self._programs = [list(_numbered(step * (self._past_steps + 4))) for step in self._steps]
         self.culprit = self._width * (self.stages // 2) + TP * (self.replicas // 2) + 3
         self._faulty = range(self.ranks // 2, self.ranks) if "half" in self.fault else [self.culprit]
+        if self.in_every_replica:
+            self._faulty = range(first := self._width * (self.stages // 2) + 3, first + self._width - 3, TP)
         self.culprits = [] if "transport" in self.fault else list(self._faulty)
         self._own_program, self._stops_at = self._plant()
         self._times = self._time_one_pipeline()
@@ -128,7 +165,7 @@ class LargeJob:
     def _stops(self, rank, at):
         if "half" in self.fault:
             return rank in self._faulty and self._program(rank)[at][0].site == 302
-        return rank == self.culprit and at == self._stops_at
+        return rank in self._faulty and at == self._stops_at
 
     def _time_one_pipeline(self):
         """By stage, when each call is entered and when it finishes."""
@@ -158,7 +195,8 @@ class LargeJob:
         ]
 
     def _program(self, rank):
-        return self._own_program if rank == self.culprit else self._programs[rank // self._width]
+        deviates = rank in self._faulty and self._stops_at is None
+        return self._own_program if deviates else self._programs[rank // self._width]
 
     @functools.cached_property
     def _stuck_at(self):
@@ -189,27 +227,28 @@ class LargeJob:
         step, count = {WORLD: (1, self.ranks), TENSOR: (1, TP), DATA: (TP, self.replicas)}[group]
         return tuple(range(first, first + step * count, step))
 
-    def _operations(self, rank, skew_ns):
+    def _operations(self, rank, skew_ns, chance):
         stage, at, program = rank // self._width, self._stuck_at[rank], self._program(rank)
         history, links = self._history(stage, skew_ns)
         has_left = self._stops(rank, at) and "transport" not in self.fault
-        end = at if has_left else at + 1 + _RUN_AHEAD * self.on_device
-        operations, entered_ns = history[:at], self._times[stage][at][0] + skew_ns
+        end = at if has_left else at + 1 + chance.randint(0, _RUN_AHEAD) * self.on_device
+        operations, entered_ns = history[:at], self._times[stage][at][0] + skew_ns - chance.getrandbits(18)
+        operations[-_JITTERED:] = [_jittered(operation, chance) for operation in operations[-_JITTERED:]]
         for ahead, (call, seq) in enumerate(program[at:end]):
             operation = _operation(call, seq, entered_ns + 20_000 * ahead, 0)
             operation.state, operation.awaited = ("issued", True) if self.on_device else ("blocked", False)
-            operation.queued, operation.timeout_s = bool(ahead), 600.0 * self.on_device
+            operation.queued, operation.timeout_s = bool(ahead), float(_TIMEOUT_S) * self.on_device
             operation.started_ns = entered_ns if self.on_device and not ahead else 0
             operations.append(operation)
         for place in (place for place in links if place < end):
             operations[place] = replace(operations[place], peer=rank + program[place][0].towards * self._width)
         return operations[-self.journal :], not has_left
 
-    def _rank(self, rank, host, skew_ns, observed_ns):
+    def _rank(self, rank, host, skew_ns, observed_ns, chance):
         pid, started_ns = 4000 + rank % RANKS_A_NODE, _START_NS + skew_ns - 100 * _SECOND
         process = Process(pid, observed_ns, host, 3999, "rank", rank=rank, world_size=self.ranks)
         process.started_ns, process.heartbeat_ns = started_ns, observed_ns
-        process.operations, waits = self._operations(rank, skew_ns)
+        process.operations, waits = self._operations(rank, skew_ns, chance)
         latest = {(op.group, op.name if op.peer is not None else "", op.peer): op for op in process.operations[-500:]}
         firsts = {WORLD: 0, TENSOR: rank - rank % TP, DATA: rank - rank % self._width + rank % TP}
         for group, label in ((WORLD, "default_pg"), (TENSOR, "tp"), (DATA, "dp")):
@@ -233,7 +272,7 @@ class LargeJob:
         process.environment = {f"NCCL_SETTING_{number}": "1" for number in range(20)} | {"RANK": str(rank)}
         if self.on_device:
             process.gpus, process.streams = [f"GPU-{rank:032x}"], [self._stream(process)]
-        self._add_fate(process)
+        self._add_fate(process, chance)
         return process
 
     @functools.cache  # noqa: B019
@@ -257,28 +296,30 @@ class LargeJob:
     def _stream(process):
         stream = Stream(0, 0, 2 * len(process.operations), 2 * len(process.operations), checked_ns=process.observed_ns)
         if first := next((op for op in process.operations[-_RUN_AHEAD - 1 :] if op.started_ns), None):
-            stream.passed -= 2 * _RUN_AHEAD + 1
+            stream.passed -= 2 * sum(op.queued for op in process.operations[-_RUN_AHEAD:]) + 1
             stream.stands_before = CudaEvent("after", first.entered_ns, first.entered_ns)
         return stream
 
-    def _add_fate(self, process):
-        at_ns = process.operations[-1].last_event_ns + _CALL_NS
-        if process.rank == self.culprit and self.fault == "frozen":
+    def _add_fate(self, process, chance):
+        at_ns, is_faulty = process.operations[-1].last_event_ns + _CALL_NS, process.rank in self._faulty
+        if is_faulty and self.fault == "frozen":
             process.stopped_by, process.heartbeat_ns = "a signal", at_ns
-        elif process.rank == self.culprit and self.fault in ("exited", "all dead"):
-            process.ending, process.heartbeat_ns, process.stacks = Ending(at_ns, signal="SIGKILL"), at_ns, []
+        elif is_faulty and self.fault in ("exited", "all dead"):
+            _end(process, Ending(at_ns, signal="SIGKILL"))
         elif self.fault == "all dead":
-            at_ns = process.heartbeat_ns = process.observed_ns - 20 * _SECOND + process.rank * 1000
-            process.ending, process.stacks = Ending(at_ns, signal="SIGTERM"), []
-            if process.rank % 3 == 0:
-                process.ending = Ending(at_ns, 1)
-                process.exceptions = [RaisedError(1, "uncaught", "DistBackendError", "NCCL error", at_ns)]
+            at_ns = process.observed_ns - int(chance.uniform(18, 20) * _SECOND)
+            has_raised = chance.random() < 1 / 3
+            _end(process, Ending(at_ns, 1) if has_raised else Ending(at_ns, signal="SIGTERM"))
+            process.exceptions = [RaisedError(1, "uncaught", "DistBackendError", "NCCL error", at_ns)] * has_raised
 
     def part(self, node):
-        host, skew_ns = f"gpu-{node:04}", _SKEWS_NS[node % len(_SKEWS_NS)]
-        observed_ns = self._times[0][len(self._steps[0]) * (self._past_steps + 1)][0] + skew_ns + 30 * _SECOND
-        numbers = range(node * RANKS_A_NODE, (node + 1) * RANKS_A_NODE)
-        ranks = [self._rank(number, host, skew_ns, observed_ns) for number in numbers]
+        host, skew_ns, chance = f"gpu-{node:04}", _SKEWS_NS[node % len(_SKEWS_NS)], random.Random(f"{self.seed} {node}")
+        last_step_ns = self._times[0][len(self._steps[0]) * self._past_steps][0] + skew_ns
+        after_s = (_TIMEOUT_S + self.watchdog_s if self.watchdog_s else 32) + chance.uniform(0, 0.5)
+        observed_ns, numbers = last_step_ns + int(after_s * _SECOND), range(node * TP, (node + 1) * TP)
+        ranks = [self._rank(number, host, skew_ns, observed_ns, chance) for number in numbers]
+        if self.watchdog_s:
+            _time_out(ranks, chance)
         workers = [
             Process(2 * rank.pid + n, observed_ns, host, rank.pid, "loader worker", stacks=[Stack(1, _PARKED)])
             for rank in ranks

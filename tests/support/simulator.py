@@ -48,6 +48,8 @@ class Plan:
     """Each replica has only its own groups, as in data-parallel serving."""
     run_ahead: int = 0
     """By how many operations every host is ahead of its device. By default each is ahead by another number."""
+    in_every_replica: bool = False
+    """The same rank of each replica has the first fault, at the same place."""
 
 
 class Player:
@@ -201,8 +203,14 @@ def simulate_faults(plan):
     players, faults = {player.rank: player for player in _players(plan, chance)}, {}
     for fault in filter(None, (plan.fault, plan.second_fault)):
         culprit = chance.choice(sorted(players.keys() - faults.keys()))
-        faults[culprit] = fault
-        _plant(fault, players[culprit], chance)
+        if plan.in_every_replica and not faults:
+            _, faulty = players[culprit].groups[2]
+            for twin in faulty:
+                _plant(fault, players[twin], random.Random(plan.seed))
+            faults = dict.fromkeys(faulty, fault)
+        else:
+            faults[culprit] = fault
+            _plant(fault, players[culprit], chance)
     if plan.fault == "hidden wait":  # another rank's kernel waits for the culprit, in a way that is not on record
         _plant(plan.fault, players[chance.choice(sorted(players.keys() - faults.keys()))], chance)
     now_ns = _play(players, chance, 10**9 if plan.fault else chance.randint(1, 40 * plan.steps * len(players)))

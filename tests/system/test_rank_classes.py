@@ -1,6 +1,7 @@
 """A few nodes of each class stand for a large job, and the verdict is that of the whole job."""
 
 import json
+import random
 import zipfile
 from unittest import mock
 
@@ -21,14 +22,16 @@ from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.merge import merge
 from hangdoctor.bundle.parts import encode_part, shrink
 from hangdoctor.bundle.reader import read_bundle
-from hangdoctor.bundle.trimming import keep_latest
+from hangdoctor.bundle.trimming import DETAILED_UP_TO, keep_latest, trimmed
 from hangdoctor.bundle.writer import write_bundle
 from hangdoctor.cli.main import main
 from hangdoctor.cluster import joining
 from hangdoctor.cluster.messages import Alarm, NodeStatus, Part
+from hangdoctor.cluster.node_selection import NodeSelection
+from hangdoctor.model.code import RaisedError
 from hangdoctor.model.hardware import CounterDelta
 from hangdoctor.model.operations import Excerpt, SetupCall
-from hangdoctor.model.snapshot import Note
+from hangdoctor.model.snapshot import Ending, Note
 from hangdoctor.monitor.cluster_events import JointVerdict
 
 RANKS = 176  # 11 replicas of 2 nodes: the smallest job in which more than half of the nodes can be left out
@@ -36,7 +39,7 @@ RANKS = 176  # 11 replicas of 2 nodes: the smallest job in which more than half 
 
 def sent(part):
     """As in a job that is large enough for summaries."""
-    with mock.patch.object(joining, "DETAILED_UP_TO", 1):
+    with mock.patch.object(joining, "SUMMARIES_ABOVE", 1):
         message = joining.part_of(1, part)
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=Part)
 
@@ -46,8 +49,8 @@ def joined(messages):
     return joining.join(own, others)
 
 
-def large_job(fault, on_device=True):
-    job = LargeJob(RANKS, fault, stages=2, on_device=on_device, journal=330)
+def large_job(fault, on_device=True, ranks=RANKS, **options):
+    job = LargeJob(ranks, fault, stages=2, on_device=on_device, journal=460, **options)
     return job, list(job.parts())
 
 
@@ -55,16 +58,51 @@ def verdict(diagnosis):
     return diagnosis.state, [(f.kind, f.confidence, f.culprits, f.waiting) for f in diagnosis.findings]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_findings_are_those_of_the_whole_job(fault):
-    job, parts = large_job(fault)
+def blamed_ranks(diagnosis):
+    return {rank for finding in diagnosis.findings for rank in finding.culprits}
+
+
+def assert_as_whole_job(job, parts):
+    """Returns the ranks that were not read."""
     snapshot, diagnosis = joined(map(sent, parts))
-    (finding,), (whole,) = diagnosis.findings, diagnose(merge(parts)).findings
-    assert (finding.kind, finding.culprits) == (FAULTS[fault], job.culprits)
-    assert replace(finding, locations=[]) == replace(whole, locations=[])
-    assert set(finding.locations) <= set(whole.locations) and finding.locations[:1] == whole.locations[:1]
-    assert bool(snapshot.represented) == (fault not in ("all dead", "world half absent"))
-    assert sorted([*snapshot.represented, *(process.rank for process in snapshot.ranks)]) == list(range(RANKS))
+    whole = diagnose(merge([trimmed(part, DETAILED_UP_TO) for part in parts]))
+    assert {finding.kind for finding in diagnosis.findings} == {FAULTS[job.fault]} and diagnosis.state == whole.state
+    assert sorted(rank for finding in diagnosis.findings for rank in finding.culprits) == job.culprits
+    for finding, expected in zip(diagnosis.findings, whole.findings, strict=True):
+        assert replace(finding, locations=[], waited_s=0) == replace(expected, locations=[], waited_s=0)
+        assert set(finding.locations) <= set(expected.locations) and finding.locations[:1] == expected.locations[:1]
+        assert finding.waited_s == pytest.approx(expected.waited_s, abs=2)  # the nodes are not seen at one moment
+    assert sorted([*snapshot.represented, *(process.rank for process in snapshot.ranks)]) == list(range(job.ranks))
+    return snapshot.represented
+
+
+@pytest.fixture
+def any_share_is_worthwhile(monkeypatch):
+    """A job in which half of the nodes can be left out would take long to simulate."""
+    monkeypatch.setattr(NodeSelection, "is_worthwhile", True)
+
+
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "all dead"])
+def test_findings_are_those_of_the_whole_job(fault):
+    assert bool(assert_as_whole_job(*large_job(fault))) == (fault != "world half absent")
+
+
+@pytest.mark.usefixtures("any_share_is_worthwhile")
+@pytest.mark.parametrize(("fault", "watchdog_s"), [("all dead", 0), ("absent", 30), ("transport", 30), ("mismatch", 1)])
+def test_ranks_that_have_ended_stand_for_each_other(fault, watchdog_s):
+    assert assert_as_whole_job(*large_job(fault, ranks=320, watchdog_s=watchdog_s))
+
+
+@pytest.mark.usefixtures("any_share_is_worthwhile")
+@pytest.mark.parametrize("fault", ["absent", "exited", "frozen"])
+def test_fault_in_every_replica_needs_only_the_nodes_of_its_culprits(fault):
+    """The headline may take its example from another replica."""
+    job, parts = large_job(fault, in_every_replica=True)
+    (snapshot, diagnosis), whole = joined(map(sent, parts)), diagnose(merge(parts))
+    (finding,), (expected,) = diagnosis.findings, whole.findings
+    assert verdict(diagnosis) == verdict(whole) and finding.culprit_hosts == expected.culprit_hosts
+    assert finding.culprits == ([] if fault == "exited" else job.culprits)  # the clocks cannot tell which was first
+    assert snapshot.represented and snapshot.represented.isdisjoint(job.culprits)
 
 
 faults = st.sampled_from([*HALTS, *SLIPS, *DEVICE_FAULTS, "transport"])
@@ -80,7 +118,7 @@ wide_plans = st.builds(
     markers=st.booleans(),
     second_fault=st.none() | faults,
     missing_share=st.sampled_from([0, 0, 0, 0.03]),
-    run_ahead=st.sampled_from([1, 9]),
+    run_ahead=st.sampled_from([0, 1, 9]),
 )
 
 
@@ -100,6 +138,65 @@ def test_random_jobs_get_the_verdict_of_the_whole_job():
     assert sum(were_represented) > len(were_represented) / 4
 
 
+def end_ranks(snapshot, manner, chance):
+    """Each at its own time. With `crash`, one of them ends first, in a way that others end in later."""
+    at_ns = snapshot.ranks[0].observed_ns - 10 * 10**9
+    first, spread_s = chance.choice(snapshot.ranks), chance.choice([0.001, 0.05, 5])
+    for process in (process for process in snapshot.ranks if not process.ending):
+        how = chance.choice(MANNERS[manner])
+        if manner == "crash" and process is first:
+            how, own_ns = "SIGKILL", at_ns - int(chance.choice([0.002, 0.1, 60]) * 10**9)
+        else:
+            own_ns = at_ns + int(chance.uniform(0, spread_s) * 10**9)
+        if how == "alive":
+            continue
+        process.ending = Ending(own_ns, signal=how) if how.startswith("SIG") else Ending(own_ns, 1)
+        process.exceptions = [] if process.ending.signal else [RaisedError(1, "uncaught", how, "", own_ns)]
+        process.heartbeat_ns, process.stacks = min(process.heartbeat_ns, own_ns - chance.getrandbits(25)), []
+
+
+MANNERS = {
+    "none": ["alive"],
+    "watchdog": ["SIGABRT", "SIGTERM"],
+    "under way": ["SIGABRT", "alive"],
+    "errors": ["DistBackendError", "SIGTERM"],
+    "crash": ["DistBackendError", "SIGKILL"],
+    "cancelled": ["SIGTERM"],
+    "same bug": ["ValueError", "DistBackendError"],
+}
+
+
+@pytest.mark.usefixtures("any_share_is_worthwhile")
+def test_random_jobs_that_end_or_fail_in_every_replica_get_the_verdict_of_the_whole_job():
+    """Ends that are closer than the clocks can tell may be judged otherwise, but blame no other rank."""
+    were_equal = []
+
+    @settings(seeded, max_examples=120)
+    @given(wide_plans, st.sampled_from(list(MANNERS)), st.booleans())
+    def check(plan, manner, in_every_replica):
+        plan.on_device |= plan.fault in DEVICE_FAULTS or plan.second_fault in DEVICE_FAULTS
+        plan.in_every_replica = (in_every_replica or manner == "none") and plan.tp * plan.pp > 1
+        snapshot, _ = simulate_faults(plan)
+        end_ranks(snapshot, manner, random.Random(plan.seed))
+        parts = split(snapshot, 1, plan.seed)
+        snapshot, diagnosis = joined(map(sent, parts))
+        if snapshot.represented:
+            whole = diagnose(merge(parts))
+            assert blamed_ranks(diagnosis) <= blamed_ranks(whole)
+            were_equal.append(verdict(diagnosis) == verdict(whole))
+
+    check()
+    assert len(were_equal) > 30 and sum(were_equal) > 0.9 * len(were_equal)
+
+
+def test_mismatch_that_is_only_queued_on_a_device_is_found():
+    _, parts = large_job("absent")
+    odd = next(rank for part in parts[8:] for rank in part.ranks if rank.operations[-40].queued)
+    at = next(at for at, op in enumerate(odd.operations) if op.queued and op.name == "all_reduce" and op.group == 1)
+    odd.operations[at] = replace(odd.operations[at], reduce_op="MAX")
+    assert odd.rank in blamed_ranks(joined(map(sent, parts))[1])
+
+
 @settings(seeded, max_examples=40)
 @given(wide_plans, st.sampled_from([1, 4, 20]))
 def test_long_and_short_histories_side_by_side_blame_no_innocent_rank(plan, room):
@@ -108,8 +205,8 @@ def test_long_and_short_histories_side_by_side_blame_no_innocent_rank(plan, room
     parts = split(snapshot, 1, plan.seed)
     messages = [replace(sent(part), content=encode_part(keep_latest(part, room))) for part in parts]
     with mock.patch.object(joining, "DETAILED_RANKS", 5):
-        findings = joined(messages)[1].findings
-    assert {rank for finding in findings for rank in finding.culprits} <= planted.keys()
+        _, diagnosis = joined(messages)
+    assert blamed_ranks(diagnosis) <= planted.keys()
 
 
 def test_replicas_whose_tensors_differ_are_still_alike():
@@ -129,7 +226,7 @@ def test_old_mismatch_keeps_its_culprit(group):
     """It lies further back than the history that every rank sends."""
     _, parts = large_job("world transport", on_device=False)
     operations = parts[9].ranks[5].operations
-    at = next(at for at, op in enumerate(operations) if op.group == group and op.reduce_op)
+    at = next(at for at in range(-250, 0) if operations[at].group == group and operations[at].reduce_op)
     operations[at] = replace(operations[at], reduce_op="MAX")
 
     def blamed(diagnosis):
@@ -229,7 +326,7 @@ def test_released_format_3_opens_whole():
 
 
 def test_round_of_real_monitors(tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "DETAILED_UP_TO", 1)
+    monkeypatch.setattr(joining, "SUMMARIES_ABOVE", 1)
     cluster = SimulatedCluster(tmp_path)
     try:
         leader, *_ = nodes = cluster.launch("absent", dp=12)

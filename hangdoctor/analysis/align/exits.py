@@ -57,7 +57,7 @@ class ProcessExit:
         return self.was_asked_to_stop or self.how in ("SIGKILL", "unknown")
 
 
-def _read_end(rank: Rank) -> ProcessExit:
+def read_end(rank: Rank) -> ProcessExit:
     process, error = rank.process, rank.uncaught
     ending = process.ending
     assert ending is not None
@@ -149,7 +149,7 @@ def _is_external(together: list[ProcessExit], ends: list[ProcessExit], job: Job)
 
 def crashed_engines(job: Job) -> list[ProcessExit]:
     """Processes with no rank that died of themselves, the first first."""
-    ends = (_read_end(engine) for engine in job.engines if engine.has_ended and engine.coverage.has_heartbeat)
+    ends = (read_end(engine) for engine in job.engines if engine.has_ended and engine.coverage.has_heartbeat)
     crashes = (end for end in ends if end.how not in ("clean", "status") and not end.was_asked_to_stop)
     return sorted((end for end in crashes if not was_meant(job, end)), key=lambda end: end.last_alive_ns)
 
@@ -187,7 +187,7 @@ def was_outlived(job: Job, end: ProcessExit) -> bool:
 
 def classify_exits(job: Job, failed: set[int], overdue: set[int]) -> dict[int, ProcessExit]:
     """`failed` has the ranks whose last operation failed, `overdue` those that had waited too long."""
-    ends = sorted((_read_end(rank) for rank in job.ranks.values() if rank.has_ended), key=lambda end: end.at_ns)
+    ends = sorted((read_end(rank) for rank in job.ranks.values() if rank.has_ended), key=lambda end: end.at_ns)
     engines = crashed_engines(job)[:1]
     silent = _Earliest(job, ends, lambda end: end.last_alive_ns)
     gone = _Earliest(job, (end for end in ends if end.how != "clean"), lambda end: end.at_ns)

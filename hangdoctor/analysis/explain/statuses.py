@@ -13,6 +13,8 @@ from hangdoctor.analysis.facts import Call, Place, Who
 from hangdoctor.analysis.graph.positions import current_frame
 from hangdoctor.analysis.graph.wait_graph import WaitGraph
 from hangdoctor.analysis.graph.waits import Wait
+from hangdoctor.model.code import Frame
+from hangdoctor.model.layers import user_frame
 
 _MANY = 64
 State = Literal[
@@ -90,6 +92,13 @@ def _activity(graph: WaitGraph, rank: Rank, candidate: Candidate, is_culprit: bo
     return Activity("running" if activity.is_running(rank.process) else "blocked", *_last_call(rank, candidate))
 
 
+def _awaited_on_device(graph: WaitGraph, rank: Rank) -> Frame | None:
+    """The line of that call. The hosts have run ahead of it by different amounts, and would need a row each."""
+    waits = [wait for wait in graph.waits[rank.number] if not wait.background]
+    is_on_device = waits and waits[0].group and waits[0].group.first_view.on_device
+    return user_frame(rank.frames(waits[0].call)) if is_on_device else None
+
+
 def statuses(graph: WaitGraph, candidate: Candidate, numbers: set[int]) -> list[Status]:
     """In a large job, ranks that wait only behind others come last, and without their positions and peers."""
     rows: dict[tuple[bool, bool, int, Activity, Place | None], list[int]] = {}
@@ -97,7 +106,7 @@ def statuses(graph: WaitGraph, candidate: Candidate, numbers: set[int]) -> list[
     near = candidate.scope | {w.rank.number for w in graph.waits_on(candidate.scope) if w.group is candidate.group}
     for number in sorted(numbers):
         rank, is_far = graph.job.members[number], is_large and number not in near
-        frame = current_frame(graph, rank, candidate.group)
+        frame = (_awaited_on_device(graph, rank) if is_large else None) or current_frame(graph, rank, candidate.group)
         # Hosts may have the same code in different folders.
         place = Place(frame.file.rpartition("/")[2], frame.line, frame.function) if frame else None
         doing = _activity(graph, rank, candidate, number in culprits, is_far)
