@@ -1,5 +1,6 @@
 """What a node sends for a round, and how the leader makes one diagnosis of it all, at the cost of what is distinct."""
 
+import gc
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from hangdoctor.model.snapshot import Gap, Snapshot
 
 SUMMARIES_ABOVE = DETAILED_UP_TO
 """Ranks."""
-DETAILED_RANKS = 512
+DETAILED_RANKS = 384
 """For how many ranks of a large job the leader reads the longer history."""
 _MAX_PASSES = 5
 
@@ -102,6 +103,7 @@ def _by_representatives(parts: Sequence[Received], classes: NodeClasses) -> tupl
             break
         if not selection.extend_for(diagnosis.findings):
             return merged, diagnosis
+        gc.collect()  # the analysis leaves cycles, and the collector is paused
     return None
 
 

@@ -124,27 +124,28 @@ class NodeSelection:
     def _ranks(self, alike: _Alike, nodes: Iterable[int]) -> tuple[int, ...]:
         return tuple(self._summaries[node].ranks[alike.place] for node in nodes)
 
-    def _add_like(self, suspects: set[int]) -> None:
+    def _add_like(self, suspects: set[int], involved: set[int]) -> None:
         """No rank is blamed, or passed over, for what another one did."""
         read, cleared = set(self.nodes), []
         for alike in self._alike:
             ranks = self._ranks(alike, alike.nodes)
-            if suspects.isdisjoint(ranks):
+            if involved.isdisjoint(ranks):
                 cleared.append(alike)
-            elif read.issuperset(alike.nodes):  # the ranks that wait for these may be what is missing
-                passed_over = (node for node, rank in zip(alike.nodes, ranks, strict=True) if rank not in suspects)
-                self._add(peer for node in passed_over for peer in self._classes.peers[node])
-            else:
+            elif not read.issuperset(alike.nodes):
                 self._add(alike.nodes)
+            elif not suspects.isdisjoint(ranks):  # the ranks that wait for the others may be what is missing
+                passed_over = (node for node, rank in zip(alike.nodes, ranks, strict=True) if rank not in involved)
+                self._add(peer for node in passed_over for peer in self._classes.peers[node])
         self._add(self._first_to_stop(cleared))
 
     def extend_for(self, findings: Sequence[Finding]) -> bool:
         """Returns whether the findings may change. If not, they hold for the whole job."""
-        count = len(self.nodes)
-        self._add_like(suspects := {rank for f in findings for rank in (*_suspects(f), *_unlisted(f))})
+        count, suspects = len(self.nodes), set[int]().union(*map(_suspects, findings))
+        unlisted = set[int]().union(*map(_unlisted, findings))
+        self._add_like(suspects, suspects | unlisted)
         if len(self.nodes) > count:
             return True
-        if is_divided := self._classes.set_apart(suspects):
+        if is_divided := not unlisted and self._classes.set_apart(suspects):
             self._choose_representatives()
         # Each finding lists the ranks that wait behind its own suspects.
         self._represent(self._classes.node_of.get(rank, -1) for f in findings for rank in _suspects(f)[:1])

@@ -29,9 +29,12 @@ def _ordered(replicas: set[str]) -> tuple[str, ...]:
     return tuple(sorted(replicas, key=lambda name: (len(name), name)))
 
 
+def _replicas(graph: WaitGraph) -> Replicas:
+    return Replicas(graph.job)
+
+
 def explain_replicas(graph: WaitGraph, candidate: Candidate) -> Iterator[Fact]:
-    job = graph.job
-    replicas = Replicas(job)
+    job, replicas = graph.job, graph.computed_once(_replicas)
     at_fault = {replicas.of[m] for m in map(job.members.get, candidate.culprits) if m in replicas.of}
     symptoms = (fact for fact in (candidate.cause, *candidate.facts) if isinstance(fact, NoProgress | StepNotBegun))
     at_fault = at_fault or {fact.engine for fact in symptoms if fact.engine}
