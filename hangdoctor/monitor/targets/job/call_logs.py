@@ -69,7 +69,7 @@ def with_kept_calls(snapshot: Snapshot, kept: Sequence[KeptCalls]) -> Snapshot:
 
 def _key(group: Group) -> int:
     """Add a LogKind to it."""
-    identity = group.membership and group.membership.world, group.generation, group.name, group.backend, group.members
+    identity = group.membership and group.membership.world, group.key
     hashed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=7).digest(), "little")
     return hashed * len(LogKind)
 
