@@ -60,11 +60,11 @@ class _Description(NamedTuple):
     details_size: int
 
 
-def read_digests(file: JournalFile, group_limit: int, kind: int = LogKind.TAPS) -> list[StoredDigest]:
-    """One may be torn. It then differs from the others for a moment, which only costs a look at the calls."""
+def read_digests(file: JournalFile, group_limit: int, kind: int = LogKind.TAPS) -> list[tuple[int, int, int, bytes]]:
+    """As plain tuples of `StoredDigest`'s fields. One may be torn, which only costs a look at the calls."""
     region = _REGIONS[kind].digests
     content = _read(file, region, min(group_limit, region.slots))
-    return [StoredDigest._make(fields) for fields in layout.CALL_DIGEST.iter_unpack(content) if fields[2]]
+    return [fields for fields in layout.CALL_DIGEST.iter_unpack(content) if fields[2]]
 
 
 def described_bytes(file: JournalFile) -> tuple[int, ...]:
@@ -117,7 +117,7 @@ class CallLog:
         self._group, self._decoder = group, records.Decoder(file, {group.id: group})
         slot, raw = records.read_groups(file, file.header()).get(group.id), raw or RawLog(file)
         self._flags = slot.flags if slot else layout.GROUP_RACED
-        digests = (digest for digest in raw.digests if digest.group == group.id)
+        digests = (digest for digest in map(StoredDigest._make, raw.digests) if digest.group == group.id)
         self._digest = next(digests, StoredDigest(group.id, 0, 0, b""))
         self._entries, self._descriptions, self._counts = raw.entries, raw.descriptions, raw.counts
         self._calls: dict[int, Operation | None] = {}

@@ -13,9 +13,12 @@ class LogKind(IntEnum):
     SPLITS = 2
 
 
+_KINDS = len(LogKind)
+
+
 def log_kind(key: int) -> int:
     """A group has one key for each kind of log."""
-    return key % len(LogKind)
+    return key % _KINDS
 
 
 class Digest(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -32,13 +35,11 @@ class Digest(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     ranks: int = 0
     group_size: int = 0
 
-    @property
-    def levels(self) -> int:
-        return len(self.sums) // 8
 
-    def sum_at(self, level: int, multiple: int) -> int:
-        at = 8 * level + 4 * (multiple & 1)
-        return int.from_bytes(self.sums[at : at + 4], "little")
+def sum_slice(level: int, multiple: int) -> slice:
+    """Of `Digest.sums`."""
+    at = 8 * level + 4 * (multiple & 1)
+    return slice(at, at + 4)
 
 
 class CallRange(Struct, array_like=True):

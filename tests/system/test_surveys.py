@@ -9,7 +9,10 @@ from support.cluster import Cluster
 from support.in_job import steps
 from support.jobs import sole_finding
 from support.node_faults import steps_until_go
+from support.recorder import wait_until_recorder_is_copied
+from support.releases import needs_readable_recorder
 from support.ring import overwrite_ring
+from torch.distributed import _functional_collectives as functional
 
 
 def test_straggler_of_ddp_on_another_node(tmp_path):
@@ -48,3 +51,24 @@ def test_wrong_result_that_the_ring_has_overwritten(tmp_path, goes_on):
     finding = sole_finding(cluster.diagnosis(), "mismatch", [1])
     assert not finding.waiting and finding.operations[0].ranks == [0, 1, 2]
     assert goes_on or cluster.wait() == [0, 0]
+
+
+@needs_readable_recorder
+@pytest.mark.parametrize("fault", ["data type from C++", "splits"])
+def test_wrong_result_that_the_taps_log_cannot_show(tmp_path, fault):
+    def job(rank, fault):
+        steps_until_go(rank)
+        wait_until_recorder_is_copied()
+        for step in range(5):
+            is_wrong = rank == 2 and step == 3
+            sent = [1, 1, 2] if is_wrong and fault == "splits" else [2, 2, 2]
+            dist.all_to_all_single(torch.ones(6), torch.ones(sum(sent)), [2, 2, 2], sent)
+            values = torch.ones(4, dtype=torch.int32 if is_wrong and fault != "splits" else torch.float32)
+            functional.all_reduce(values, "sum", dist.group.WORLD).wait()
+        while True:
+            for _ in range(300):  # more than a survey reads
+                dist.barrier()
+            time.sleep(1)
+
+    cluster = Cluster(tmp_path, (2, 1)).start(job, "store", stall_after=60, fault=fault).settle().go()
+    assert not sole_finding(cluster.diagnosis(), "mismatch", [2]).waiting

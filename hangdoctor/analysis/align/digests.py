@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from hangdoctor.analysis.align import signatures
-from hangdoctor.model.call_log import CallRange, Digest, LogKind, log_kind
+from hangdoctor.model.call_log import CallRange, Digest, LogKind, log_kind, sum_slice
 
 Member = TypeVar("Member", bound=Hashable)
 
@@ -28,15 +28,18 @@ class Classes(Generic[Member]):
 
 def classes(digests: Mapping[Member, Digest]) -> Classes[Member] | None:
     """The members by their sum at the latest position for which all have one. None if they are too far apart."""
-    low = min(digest.position for digest in digests.values())
-    high = max(digest.position + digest.ahead for digest in digests.values())
-    levels = range(min(digest.levels for digest in digests.values()))
-    if (level := next((level for level in levels if (high >> level) - (low >> level) <= 1), None)) is None:
-        return None
-    by_sum: dict[int, list[Member]] = {}
+    low = min([digest.position for digest in digests.values()])
+    high = max([digest.position + digest.ahead for digest in digests.values()])
+    level = 0
+    while (high >> level) - (low >> level) > 1:
+        level += 1
+    where = sum_slice(level, low >> level)
+    by_bytes: dict[bytes, list[Member]] = {}
     for member, digest in digests.items():
-        by_sum.setdefault(digest.sum_at(level, low >> level), []).append(member)
-    return Classes(low >> level << level, by_sum)
+        by_bytes.setdefault(digest.sums[where], []).append(member)
+    if b"" in by_bytes:  # the digests have no such level
+        return None
+    return Classes(low >> level << level, {int.from_bytes(total, "little"): each for total, each in by_bytes.items()})
 
 
 @dataclass
@@ -112,7 +115,7 @@ def comparison_of(key: int) -> DigestComparison[Member]:
 
 
 def sum_of_digests(digests: Sequence[Digest], group_size: int) -> Digest:
-    words = struct.Struct(f"<{2 * digests[0].levels}I")
+    words = struct.Struct(f"<{len(digests[0].sums) // 4}I")
     sums = (sum(column) % _MODULUS for column in zip(*(words.unpack(each.sums) for each in digests), strict=True))
     low, high = (pick(digest.position for digest in digests) for pick in (min, max))
     return Digest(digests[0].group, digests[0].pid, low, words.pack(*sums), high - low, len(digests), group_size)

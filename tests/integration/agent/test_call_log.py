@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from hangdoctor.analysis.align import signatures
-from hangdoctor.analysis.align.digests import classes
+from hangdoctor.analysis.align.digests import classes, first_difference
 from hangdoctor.journal import layout, records
-from hangdoctor.journal.call_log import CallLog, read_digests
+from hangdoctor.journal.call_log import CallLog, SplitsLog, read_digests
 from hangdoctor.journal.file import JournalFile
 from hangdoctor.model.call_log import Digest
 
@@ -20,13 +20,18 @@ def fake_world():
     dist.init_process_group("fake", FakeStore(), rank=0, world_size=16)
 
 
-def logged_groups(job, stack):
-    """The log and the digest of each group that has one."""
+def own_journal(job, stack):
     job.results()
     files = [stack.enter_context(closing(JournalFile(path))) for path in job.journals.glob("*.journal")]
     (file,) = (file for file in files if file.header().group_limit)
+    return file
+
+
+def logged_groups(job, stack):
+    """The log and the digest of each group that has one."""
+    file = own_journal(job, stack)
     slots, stored = records.read_groups(file, file.header()), read_digests(file, file.header().group_limit)
-    return [(CallLog(file, slots[each.group].group), Digest(0, 0, each.position, each.sums)) for each in stored]
+    return [(CallLog(file, slots[serial].group), Digest(0, 0, position, sums)) for serial, _, position, sums in stored]
 
 
 def test_digests_differ_exactly_where_the_analysis_sees_a_mismatch(start):
@@ -82,3 +87,39 @@ def test_log_that_has_wrapped_has_the_latest_calls_of_each_group(start):
         excerpt = behind.excerpt(calls - 2000, 3)
         assert [call.seq for call in excerpt.calls] == [calls - 2002, calls - 2001, calls - 2000]
         assert behind.excerpt(calls, 3) is None
+
+
+def test_balance_is_zero_exactly_where_the_analysis_sees_no_bad_pair(start):
+    """One process is each of two members in turn, and any call of the first can meet any of the second."""
+
+    def job(rank):
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        def rows(count, dtype=torch.float32):
+            return torch.ones(count, 3, dtype=dtype)
+
+        calls = [
+            lambda: dist.all_to_all_single(rows(4), rows(4)),
+            lambda: dist.all_to_all_single(rows(4), rows(4), [2, 2], [2, 2]),
+            lambda: dist.all_to_all_single(rows(8, torch.half), rows(8, torch.half)),
+            lambda: dist.all_to_all([rows(2), rows(2)], [rows(2), rows(2)]),
+            lambda: dist.all_to_all([rows(1), rows(3)], [rows(1), rows(3)]),
+            lambda: dist.all_to_all_single(rows(7), rows(8), [2, 5], [3, 5]),
+            lambda: dist.all_to_all_single(rows(0), rows(0), [0, 0], [0, 0]),
+        ]
+        for member, call in itertools.product(range(2), calls):
+            dist.init_process_group("fake", FakeStore(), rank=member, world_size=2)
+            call()
+            dist.destroy_process_group()
+
+    job = start(job, 1, init=False, park=True)
+    with ExitStack() as stack:
+        file = own_journal(job, stack)
+        logs = [SplitsLog(file, slot.group) for slot in records.read_groups(file, file.header()).values()]
+        outcomes = set()
+        for pair in itertools.product(logs[:7], logs[7:]):
+            calls = {member: log.excerpt(1, 1).calls[0] for member, log in enumerate(pair)}
+            has_bad_pair = any(signatures.bad_pairs(calls, (0, 1)))
+            outcomes.add(has_bad_pair)
+            assert (first_difference([log.range(1, 1) for log in pair]) == 1) == has_bad_pair, calls
+        assert outcomes == {False, True}

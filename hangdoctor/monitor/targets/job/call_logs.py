@@ -3,9 +3,9 @@
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, compress
 
 from msgspec.structs import replace
 
@@ -33,6 +33,8 @@ _LONGEST_EXCERPT = 256  # enough to show what a rank usually does
 _CALLS_IN_ALL_EXCERPTS = 4096
 _MAX_SHARED_GROUPS = 32
 _RECORDER_LAG_S = 1.0
+_KINDS = range(len(LogKind))
+_RECORDER = int(LogKind.RECORDER)  # an enum's members are slow to look up
 
 _Log = CallLog | ExtendedCallLog
 
@@ -86,7 +88,7 @@ class _RankLog:
     """By the group's serial. None if the group cannot be compared."""
     groups: dict[int, Group] = field(default_factory=dict)
     """By key."""
-    stored: dict[int, call_log.StoredDigest] = field(default_factory=dict)
+    digests: dict[int, Digest] = field(default_factory=dict)
     """By key."""
 
     def _learn_groups(self, rank: TrackedProcess) -> None:
@@ -96,27 +98,31 @@ class _RankLog:
         for serial, (group, *_) in slots.items():
             if len(group.members or ()) > 1:
                 self.keys[serial] = key = known.get(serial) or _key(group)
-                self.groups |= {key + kind: group for kind in LogKind}
-        self.stored = {key: each for key, each in self.stored.items() if key in self.groups}
+                self.groups |= {key + kind: group for kind in _KINDS}
+        self.digests = {key: each for key, each in self.digests.items() if key in self.groups}
 
     def has_new_events(self, rank: TrackedProcess) -> bool:
         before, self.all_events = self.all_events, rank.header.tap_events + rank.header.recorder_events
         return self.all_events != before
 
-    def refresh(self, rank: TrackedProcess, kind: int) -> Iterator[tuple[int, bool]]:
-        """Yields the key of each group that has moved on, and whether its digest covers any call."""
+    def refresh(self, rank: TrackedProcess, kind: int, followed: Container[int], moved: set[int]) -> None:
+        """Adds to `moved` each group that has moved on, if it is followed already or its digest covers a call."""
         header = rank.header
-        events = header.recorder_events if kind == LogKind.RECORDER else header.tap_events
+        events = header.recorder_events if kind == _RECORDER else header.tap_events
         if events == self.events.get(kind) or not (kind in self.events or call_log.is_written(self.file, kind)):
             return
         self.events[kind], stored = events, call_log.read_digests(self.file, header.group_limit, kind)
-        if any(each.group not in self.keys for each in stored):
-            self.serials[kind] = [each.group for each in stored]
-            self._learn_groups(rank)
-        for each in stored:
-            if (key := self.keys[each.group]) and self.stored.get(key + kind) != each:
-                self.stored[key + kind] = each
-                yield key + kind, bool(each.calls)
+        for serial, calls, position, sums in stored:
+            if serial not in self.keys:
+                self.serials[kind] = [serial for serial, *_ in stored]
+                self._learn_groups(rank)
+            if (key := self.keys[serial]) is None:
+                continue
+            known = self.digests.get(key := key + kind)
+            if known is None or known.position != position:
+                self.digests[key] = Digest(key, rank.pid, position, sums)
+                if calls or key in followed:
+                    moved.add(key)
 
 
 class CallLogs:
@@ -136,12 +142,12 @@ class CallLogs:
         self.requested: list[KeptCalls] = []
         """Those that a cluster's leader has asked for."""
 
-    def _members(self, key: int) -> dict[int, call_log.StoredDigest]:
-        return {pid: rank.stored[key] for pid, rank in self._ranks.items() if key in rank.stored}
+    def _members(self, key: int) -> dict[int, Digest]:
+        return {pid: rank.digests[key] for pid, rank in self._ranks.items() if key in rank.digests}
 
     def _digests(self, key: int) -> dict[int, Digest]:
         """Of splits, the first rank has the sum of all."""
-        digests = {pid: Digest(key, pid, each.position, each.sums) for pid, each in self._members(key).items()}
+        digests = self._members(key)
         if not digests or log_kind(key) != LogKind.SPLITS:
             return digests
         first = next(iter(digests))
@@ -155,12 +161,14 @@ class CallLogs:
         known = {rank.file: rank for rank in self._ranks.values()}
         self._ranks = {rank.pid: known.get(rank.file) or _RankLog(rank.file) for rank in ranks}
         grown = [(rank, self._ranks[rank.pid]) for rank in ranks if rank.header.grown]
-        active = [log.file for rank, log in grown if log.has_new_events(rank)]
-        if not active:
+        if not (active := [log.file for rank, log in grown if log.has_new_events(rank)]):
             return
-        self._kinds.update(kind for file in active for kind, size in enumerate(call_log.described_bytes(file)) if size)
-        changes = (change for kind in self._kinds for rank, log in grown for change in log.refresh(rank, kind))
-        moved = {key for key, has_calls in changes if has_calls or key in self._comparisons}
+        for file in active:
+            self._kinds.update(compress(_KINDS, call_log.described_bytes(file)))
+        moved: set[int] = set()
+        for kind in self._kinds:
+            for rank, log in grown:
+                log.refresh(rank, kind, self._comparisons, moved)
         if not moved <= self._comparisons.keys():  # a new group may have taken the place of a destroyed one
             self._comparisons = {key: each for key, each in self._comparisons.items() if self._members(key)}
         for key in moved:
