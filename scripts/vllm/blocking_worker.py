@@ -18,6 +18,8 @@ def _block_if_asked(module: object, inputs: object) -> None:
             _file("pid").write_text(str(os.getpid()))
         while _file("block").exists():
             time.sleep(0.5)
+        if _file("sleep").exists():
+            time.sleep(3600)
 
 
 register_module_forward_pre_hook(_block_if_asked)

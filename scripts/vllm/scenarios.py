@@ -188,6 +188,10 @@ def with_agent(model: str, layout: str, texts: list[str] | None, is_brief: bool)
     with serving(model, layout, watched=True) as server, server.under_load():
         time.sleep(5)
         server.expect("worker 0 blocked in a step", ("absent", "stall"), 0, (server.folder / "block-0").touch)
+    # The blocked workers poll for a file, as a healthy one may. This one cannot wake, so it is reported sooner.
+    with serving(model, layout, watched=True) as server, server.under_load() as answered:
+        assert wait_until(lambda: len(answered) >= 40, 120)  # for a thousand collectives
+        server.expect("worker 1 asleep in a step", ("absent", "stall"), 1, (server.folder / "sleep-1").touch)
 
 
 def with_maintenance(model: str, layout: str) -> None:
