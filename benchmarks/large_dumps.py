@@ -1,9 +1,9 @@
 """`hangdoctor analyze` beside torchfrtrace, on 128 Flight Recorder pickles of 2,000 entries each.
 
-python benchmarks/large_dumps.py [absent|mismatch]...
+python benchmarks/large_dumps.py [absent|mismatch|operation]...
 
-In `absent`, one rank never makes the last call. In `mismatch`, it makes that call with another size. That call is on
-the group of all ranks, so every dump is then read in full.
+In `absent`, one rank never makes the last call. In `mismatch`, it makes that call with another size. In `operation`, it
+makes another call. That is on the group of all ranks, so every dump is then read in full.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ import psutil
 
 RANKS, ENTRIES, TP, FRAMES, CULPRIT, ROUNDS = 128, 2000, 8, 30, 77, 5
 FRAME = [{"name": f"layer_{n}", "filename": f"/app/model/part_{n}.py", "line": 10 * n} for n in range(FRAMES + 16)]
-CAUSES = {"absent": "never_issued", "mismatch": "calls_differ"}
+CAUSES = {"absent": "never_issued", "mismatch": "calls_differ", "operation": "calls_differ"}
 
 
 def dump_of(rank: int, fault: str) -> dict[str, object]:
@@ -34,7 +34,8 @@ def dump_of(rank: int, fault: str) -> dict[str, object]:
     for record in range(ENTRIES - is_absent):
         name, is_over = "0" if record % 10 == 9 else tp, record < ENTRIES - 1
         counts[name] += 1
-        rows = 8 + record % 10 + (rank == CULPRIT and not is_over)
+        slip = fault if rank == CULPRIT and not is_over else ""
+        rows = 8 + record % 10 + (slip == "mismatch")
         entries.append(
             {
                 "record_id": record,
@@ -43,7 +44,7 @@ def dump_of(rank: int, fault: str) -> dict[str, object]:
                 "collective_seq_id": counts[name],
                 "p2p_seq_id": 0,
                 "op_id": counts[name],
-                "profiling_name": "nccl:all_reduce",
+                "profiling_name": "nccl:broadcast" if slip == "operation" else "nccl:all_reduce",
                 "time_created_ns": 10**18 + 10**6 * record + rank,
                 "input_sizes": [[rows, 4096]],
                 "input_dtypes": ["BFloat16"],

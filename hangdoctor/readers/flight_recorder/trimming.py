@@ -4,10 +4,10 @@ The work is done once for each distinct history, however many ranks have it.
 """
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import structs
 
@@ -28,7 +28,12 @@ class _Collectives:
         self.seqs: list[int] = []
         self.places: list[int] = []
         self.arguments: list[Hashable] = []
+        self.origins: list[Hashable] = []
+        """The name and the site of each."""
         self.first_unfinished = _NEVER
+
+    def arguments_from(self, seq: int) -> tuple[Hashable, ...]:
+        return tuple(self.arguments[bisect_left(self.seqs, seq) :])
 
     def place_of(self, seq: int) -> int:
         """Of the first one at that position or later."""
@@ -62,7 +67,7 @@ class History:
         """In the order of `Columns.group_names`."""
         self.first_open = len(columns.kinds)
         """The place of the first entry that is not over."""
-        compared = [_compared(call) for call in columns.calls]
+        compared, origins = list(map(_compared, columns.calls)), [(call.name, call.site) for call in columns.calls]
         for at, (kind, seq) in enumerate(zip(columns.kinds, columns.seqs, strict=True)):
             call, flags = columns.calls[kind], columns.flags[at] or columns.flags[self._ends.get(at, at)]
             if not flags and at < self.first_open:
@@ -76,6 +81,7 @@ class History:
                 own.seqs.append(seq)
                 own.places.append(at)
                 own.arguments.append(compared[kind])
+                own.origins.append(origins[kind])
         self._last_before: dict[int, list[int]] = {}
 
     def last_before(self, cut: int) -> list[int]:
@@ -118,10 +124,31 @@ class Trimmed(NamedTuple):
     """The analysis needs the entries before `cut` too."""
 
 
-def _disagree(histories: frozenset[_Collectives]) -> bool:
+def _first_difference(histories: frozenset[_Collectives], column: Literal["arguments", "origins"]) -> int:
     seen: dict[int, Hashable] = {}
-    calls = (call for own in histories for call in zip(own.seqs, own.arguments, strict=True))
-    return len(histories) > 1 and any(seen.setdefault(seq, arguments) != arguments for seq, arguments in calls)
+    calls = (call for own in histories for call in zip(own.seqs, getattr(own, column), strict=True))
+    differing = (seq for seq, value in calls if seen.setdefault(seq, value) != value)
+    return min(differing, default=_NEVER) if len(histories) > 1 else _NEVER
+
+
+def _outvoted_and_a_peer(members: dict[int, _Collectives], unsettled: int) -> Iterable[int]:
+    """All of them, unless a majority has made the same calls from that position on, and none has made more."""
+    latest = {own: own.arguments_from(unsettled) for own in set(members.values())}
+    ((usual, count),) = Counter(map(latest.__getitem__, members.values())).most_common(1)
+    if 2 * count <= len(members) or len(usual) < max(map(len, latest.values())):
+        return members
+    peer = next(at for at, own in members.items() if latest[own] == usual)
+    return [peer, *(at for at, own in members.items() if latest[own] != usual)]
+
+
+def _suspects(groups: dict[Hashable, dict[int, _Collectives]], unsettled: dict[Hashable, int]) -> Iterator[int]:
+    """The members of the groups that disagree. A vote on the tensors of an open call needs nobody's past."""
+    first_difference = cache(_first_difference)
+    for group, members in groups.items():
+        distinct = frozenset(members.values())
+        if (seq := first_difference(distinct, "arguments")) != _NEVER:
+            needs_only_a_vote = seq >= unsettled[group] and first_difference(distinct, "origins") == _NEVER
+            yield from _outvoted_and_a_peer(members, unsettled[group]) if needs_only_a_vote else members
 
 
 def _first_unsettled(histories: set[_Collectives]) -> int:
@@ -138,17 +165,17 @@ def trim(dumps: Sequence[Dump]) -> Iterator[Trimmed]:
         {(name, dump.is_gloo): own for name, own in zip(dump.columns.group_names(), history.groups, strict=True)}
         for dump, history in zip(dumps, histories, strict=True)
     ]
-    distinct: defaultdict[Hashable, set[_Collectives]] = defaultdict(set)
-    for group, own in (item for of_dump in groups for item in of_dump.items()):
-        distinct[group].add(own)
-    disagree = cache(_disagree)
-    disputed = {group for group, found in distinct.items() if disagree(frozenset(found))}
-    unsettled = {group: _first_unsettled(found) for group, found in distinct.items()}
+    members: defaultdict[Hashable, dict[int, _Collectives]] = defaultdict(dict)
+    for at, of_dump in enumerate(groups):
+        for group, own in of_dump.items():
+            members[group][at] = own
+    unsettled = {group: _first_unsettled(set(found.values())) for group, found in members.items()}
+    suspects = set(_suspects(members, unsettled))
     # Untracked sends are paired by counting them from a collective, which may be any number of entries back.
     needs_pairing = any(call.may_be_untracked for dump in dumps for call in dump.columns.calls)
     context = max(KEPT_OF_EACH, KEPT_IN_ALL // len(dumps))
-    for dump, history, of_dump in zip(dumps, histories, groups, strict=True):
+    for at, (dump, history, of_dump) in enumerate(zip(dumps, histories, groups, strict=True)):
         needed = min([history.first_open, *(own.place_of(unsettled[group]) for group, own in of_dump.items())])
         cut = max(0, needed - context)
         trimmed = dump.with_entries([*history.last_before(cut), *range(cut, len(dump.columns.kinds))])
-        yield Trimmed(trimmed, cut, history, needs_pairing or not disputed.isdisjoint(of_dump))
+        yield Trimmed(trimmed, cut, history, needs_pairing or at in suspects)

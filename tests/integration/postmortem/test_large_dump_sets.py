@@ -105,6 +105,22 @@ def test_only_the_members_of_a_group_that_disagrees_are_read_in_full(differs):
     assert [rank.rank for rank in read(contents).ranks if len(rank.operations) > 400] == [8, 9, 10, 11] * differs
 
 
+@pytest.mark.parametrize(
+    ("odd", "call", "read_in_full"),
+    [
+        ([5], ("all_reduce", 10, 9), [0, 5]),
+        ([0, 6], ("all_reduce", 10, 9), [0, 1, 6]),
+        ([0, 1, 2, 3], ("all_reduce", 10, 9), range(8)),
+        ([5], ("all_reduce", 200, 9), range(8)),
+        ([5], ("all_gather", 10, 8), range(8)),
+    ],
+)
+def test_vote_on_the_size_of_an_open_call_needs_the_past_of_few_ranks(odd, call, read_in_full):
+    programs = {rank: [*steps(4), ("0", *call) if rank in odd else steps(1)[0]] for rank in range(8)}
+    sole_finding(diagnosed_as_if_whole(contents := played(programs, {"0": range(8)})), "mismatch", odd)
+    assert [rank.rank for rank in read(contents).ranks if len(rank.operations) > 400] == list(read_in_full)
+
+
 def test_equal_histories_are_kept_once():
     ranks = read(in_many_groups(differs=True)).ranks
     assert ranks[8].operations[0] is ranks[11].operations[0] is not ranks[9].operations[0]
