@@ -15,7 +15,7 @@ else:
     _PROBLEM = (
         "the agent is off, because its C core was not built for this Python. Install a C compiler and Python's headers "
         "(such as gcc and python3-dev), then reinstall hangdoctor with `pip install --force-reinstall --no-deps "
-        "--no-cache-dir`. `hangdoctor attach` works without it"
+        "--no-cache-dir <hangdoctor's folder or URL>`. `hangdoctor attach` works without it"
     )
 
 guard.warn(_PROBLEM)

@@ -116,7 +116,7 @@ def test_run_says_so_when_the_python_of_the_job_lacks_hangdoctor(tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     done = cli("run", "--", tmp_path / "bare/bin/python", "-c", "print('done')")
     assert (done.returncode, done.stdout) == (0, "done\n")
-    assert "no Python process of this job had hangdoctor" in done.stderr and "pip install" in done.stderr
+    assert "no Python process of this job ran the agent" in done.stderr and "pip install" in done.stderr
 
 
 def test_run_says_so_while_a_job_without_the_agent_is_still_running(start):

@@ -30,7 +30,7 @@ def find_job(host: HostProcesses, pids: Sequence[int], is_server: bool = False) 
         if not found:
             raise InputError(
                 f"process {pid} ({info.program}) is not part of a torch or MPI job; "
-                "`hangdoctor attach` with no pid lists the jobs"
+                "`hangdoctor attach` with no pid lists the jobs. For a server of another kind, add `--metrics URL`"
             )
         if sum(len(job) > 1 for job in found) > 1:
             examples = ", ".join(str(job[0].pid) for job in found[:5])

@@ -26,10 +26,10 @@ def advice(python: str = "python") -> str:
 def nothing_watched(may_use_other_nodes: bool) -> str:
     if may_use_other_nodes:
         return (
-            "no Python process of this job had hangdoctor on this node. That is expected if all ranks ran on other "
+            "no Python process of this job ran the agent on this node. That is expected if all ranks ran on other "
             f"nodes, which report by themselves. Otherwise, {advice()}"
         )
-    return f"no Python process of this job had hangdoctor, so nothing was watched; {advice()}"
+    return f"no Python process of this job ran the agent, so nothing was watched; {advice()}"
 
 
 class MissingAgentCheck:
