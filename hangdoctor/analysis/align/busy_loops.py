@@ -24,11 +24,12 @@ _POLLING_CALL = re.compile(
 )
 _NUMERIC_MODULES = re.compile(r"-packages/(numpy|scipy|sklearn|pandas|jax|tokenizers|PIL)/")
 _NUMERIC_CALL = re.compile(
-    r"\b(torch|np|numpy|scipy|F|hashlib|zlib|gzip|lzma|bz2)\.\w|\s@=?\s|\.(mm|matmul|backward|item)\("
+    r"\b(torch|np|numpy|scipy|F|hashlib|zlib|gzip|lzma|bz2)\.\w|[\w)\]]\s*@=?\s*[\w(]|\.(mm|matmul|backward|item)\("
 )
 _DEVICE_WAIT = re.compile(r"\b(synchronize|item)\(")
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _OPEN_ENDED_TEST = re.compile(r"^(not |True$|1$)|( is None| is not True| not in .*)$|!=")
+_CLOCK_TEST = re.compile(r"(?=.*[<>]).*\b(time|monotonic|perf_counter|process_time|now)(_ns)?\(\)")
 _THRESHOLDS_REMEMBERED = 3  # a loop may spend nearly all its time at one of its lines
 
 
@@ -52,19 +53,31 @@ def _loop_test(job: Job, frame: Frame) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _works_on_the_same_line(text: str) -> bool:
-    """As in `while more(): total += sum(rows)`."""
+def _body_on_the_same_line(text: str) -> str:
+    """What follows the colon in `while more(): total += sum(rows)`."""
     try:
         (statement,) = ast.parse(text).body
     except (SyntaxError, ValueError):
+        return ""
+    return "; ".join(map(ast.unparse, getattr(statement, "body", ())))
+
+
+def _runs_for_a_set_time(job: Job, frame: Frame) -> bool:
+    """As in `while time.time() < until:`, which waits for nothing else."""
+    test = _loop_test(job, frame) or ""
+    return bool(_CLOCK_TEST.match(test)) and not _OPEN_ENDED_TEST.search(test) and " and " not in test
+
+
+def _works_on_the_same_line(job: Job, frame: Frame) -> bool:
+    text = job.source_text(frame)
+    if not (body := _body_on_the_same_line(text)) or _is_polling_line(text) or _is_polling_line(body):
         return False
-    body = "; ".join(map(ast.unparse, getattr(statement, "body", ())))
-    return "(" in body and not _is_polling_line(text)
+    return "(" in body or bool(_NUMERIC_CALL.search(body)) or _runs_for_a_set_time(job, frame)
 
 
 def _tests_a_condition(job: Job, frame: Frame) -> bool:
     text = job.source_text(frame)
-    if text.startswith(("while ", "if ")) and _works_on_the_same_line(text):
+    if text.startswith(("while ", "if ")) and _works_on_the_same_line(job, frame):
         return False
     return text.startswith("while ") or (text.startswith(("if ", "elif ")) and bool(_loop_test(job, frame)))
 
@@ -117,7 +130,9 @@ def _cannot_spin_at(job: Job, frame: Frame, uses_device: bool) -> bool:
     text = job.source_text(frame)
     iterates = frame.function in _COMPREHENSIONS or (_loop_test(job, frame) == "" and "(" not in text)
     is_numeric = layer_of(frame.file) == "torch" or _NUMERIC_MODULES.search(frame.file) or _NUMERIC_CALL.search(text)
-    return iterates or (bool(is_numeric) and not uses_device)  # any call may spin while it waits for a device
+    is_on_a_timer = _runs_for_a_set_time(job, frame) and "(" not in (_body_on_the_same_line(text) or text)
+    # Any call may spin while it waits for a device.
+    return iterates or (bool(is_numeric or is_on_a_timer) and not uses_device)
 
 
 def _is_past_the_loop(job: Job, loop: Frames, frame: Frame) -> bool:
