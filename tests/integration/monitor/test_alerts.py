@@ -31,7 +31,7 @@ def test_a_hang_and_its_recovery_send_one_message_each(start, webhook):
     def job(rank):
         hangdoctor.enable(notify=os.environ["OVERRIDDEN"])
         steps(4)
-        print("alerts go to", os.environ["HANGDOCTOR_NOTIFY"], flush=True)
+        os.write(1, f"alerts go to {os.environ['HANGDOCTOR_NOTIFY']}\n".encode())  # prints of two ranks interleave
         while rank == 1 and not os.path.exists("go"):
             time.sleep(0.1)
         steps(1)
