@@ -19,6 +19,7 @@ from hangdoctor.readers.pyspy_json import Local as Local
 
 _ATTEMPTS = 3  # without a pause, a running thread can change its stack during the read
 _LOOKS_AT_THE_GIL, _LOOK_S = 3, 1.0
+_THREAD_STARTS = ("<module>", "_run_module_as_main", "_bootstrap")
 
 
 class StackWithLocals(NamedTuple):
@@ -41,8 +42,14 @@ def failure(tool: str, output: bytes) -> Unavailable:
     return Unavailable(f"{tool} failed: {message.partition(chr(10))[0][:200]}")
 
 
+def _may_be_cut_short(stack: Stack) -> bool:
+    """A generator that yields during the read loses the link to its callers."""
+    return stack.holds_gil and bool(stack.frames) and stack.frames[-1].function not in _THREAD_STARTS
+
+
 def _dump(pid: int, seconds: float, *flags: str) -> list[StackWithLocals]:
     command = [program(), "dump", "--nonblocking", "--json", *flags, "--pid", str(pid)]
+    dump: list[StackWithLocals] | None = None
     for _ in range(_ATTEMPTS):
         try:
             done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=seconds)
@@ -50,8 +57,12 @@ def _dump(pid: int, seconds: float, *flags: str) -> list[StackWithLocals]:
             raise Unavailable(f"py-spy took more than {seconds:g} s") from None
         if done.returncode == 0:
             tids = procfs.host_thread_ids(pid)
-            return [_stack(thread, pid, tids) for thread in msgspec.json.decode(done.stdout, type=list[DumpedThread])]
-    raise failure("py-spy", done.stderr + done.stdout)
+            dump = [_stack(thread, pid, tids) for thread in msgspec.json.decode(done.stdout, type=list[DumpedThread])]
+            if not any(_may_be_cut_short(stack) for stack, _ in dump):
+                break
+    if dump is None:
+        raise failure("py-spy", done.stderr + done.stdout)
+    return dump
 
 
 def read_stacks(pid: int, seconds: float) -> list[Stack]:
