@@ -48,6 +48,7 @@ FAULTS = {
     "socket that nobody writes to": Case("absent", "pair[0].recv(1)"),
     "pipe that nobody writes to": Case("absent", "os.read(pipe[0], 1)"),
     "child that sleeps": Case("absent", "subprocess.run('sleep 100; true', shell=True, capture_output=True)"),
+    "child that fills its pipe": Case("absent", "subprocess.Popen(['yes'], stdout=subprocess.PIPE).wait()"),
     "stopped child": Case("absent", "subprocess.run('kill -STOP $$', shell=True)"),
     "event, with a thread that polls": Case("absent", "event.wait()", UNKNOWN_THREAD),
     "wait cycle, on two nodes": Case("deadlock", CYCLE, layout=(2, 2)),
@@ -70,6 +71,8 @@ TWINS = {
     "lock of another process": "fork(hold, shared := multiprocessing.Lock()); time.sleep(0.5); shared.acquire()",
     "pipe of another process": "fork(after, 7, os.write, pipe[1], b'y'); os.read(pipe[0], 1)",
     "slow child": "subprocess.run('sleep 7; true', shell=True, capture_output=True)",
+    "child whose pipe a thread reads late": "child = subprocess.Popen(['seq', '99999'], stdout=subprocess.PIPE); "
+    "start(after, 7, child.stdout.read); child.wait()",
     "child with a timeout": "subprocess.run(['timeout', '7', 'sleep', '100'])",
     "child that a timer ends": "threading.Timer(7, (child := subprocess.Popen(['sleep', '100'])).kill).start(); "
     "child.wait()",

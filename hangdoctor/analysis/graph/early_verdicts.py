@@ -106,7 +106,7 @@ def cannot_wake_in_time(graph: WaitGraph, rank: Rank, wait: Wait) -> bool:
     """The thread of this late rank that could make the call will still be asleep at the threshold."""
     job, stacks = graph.job, rank.process.stacks
     quiet_s = min(graph.age_s(wait), activity.quiet_s(job, rank))
-    if job.snapshot.thresholds.chosen_by_user or not _is_confirmed(job, quiet_s) or wait.background or wait.is_parked:
+    if job.snapshot.thresholds.chosen_by_user or not _is_confirmed(job, quiet_s) or wait.background:
         return False
     is_excused = _has_a_timeout_of_its_own(job, rank) or _has_a_timeout_of_its_own(job, wait.rank)
     # A native thread or a child may be at work, and may wake it with a callback or a signal.
@@ -116,5 +116,6 @@ def cannot_wake_in_time(graph: WaitGraph, rank: Rank, wait: Wait) -> bool:
     threshold_s = graph.threshold_s(wait, rank)
     if not _is_fully_recorded(rank) or not stacks:
         return False
-    is_asleep = all_stay_asleep(job, rank, threshold_s) and _other_ends_wait_for_it(graph, rank)
+    # Workers in a broadcast may be idle while their sender waits for a lock or a pipe, but not during a long sleep.
+    is_asleep = not wait.is_parked and all_stay_asleep(job, rank, threshold_s) and _other_ends_wait_for_it(graph, rank)
     return is_asleep or _loop_cannot_wake(rank, wait, threshold_s)

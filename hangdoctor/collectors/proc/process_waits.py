@@ -39,6 +39,12 @@ def _has_stayed_stopped(pid: int, stat: procfs.Stat) -> bool:
     )
 
 
+def _has_one_thread_and_no_handlers(pid: int) -> bool:
+    """Every shell handles SIGCHLD, which only its own children can cause."""
+    stat = procfs.read_stat(pid)
+    return stat is not None and stat.threads == 1 and not takes_signals(pid, other_than=[signal.SIGCHLD])
+
+
 def _other_end(pid: int, descriptor: int) -> str | None:
     """As /proc names it. None for what any process could open or reach, such as a file, a FIFO or a TCP socket."""
     target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
@@ -83,8 +89,7 @@ class ProcessWaits:
             return 0.0
         if stopped_by := procfs.stopped_by(child, stat):
             return NO_TIMEOUT_S if stopped_by != "a debugger" and _has_stayed_stopped(child, stat) else 0.0
-        # Every shell handles SIGCHLD, which only its own children can cause.
-        if stat.threads > 1 or takes_signals(child, other_than=[signal.SIGCHLD]):
+        if not _has_one_thread_and_no_handlers(child):
             return 0.0
         sleep = self.read(child, child)
         own_s = 0.0 if sleep.other_ends else sleep.sleeps_s
@@ -93,7 +98,16 @@ class ProcessWaits:
     def _on_children(self, pid: int, named: list[int]) -> Sleep:
         children = self._tree.children(pid)
         awaited = [child for child in children if child in named] or children
-        return Sleep(min(map(self._inactive_s, awaited), default=0.0), True, "child")
+        times = (NO_TIMEOUT_S if self._has_filled_a_pipe(child, pid) else self._inactive_s(child) for child in awaited)
+        return Sleep(min(times, default=0.0), True, "child")
+
+    def _has_filled_a_pipe(self, child: int, parent: int) -> bool:
+        """It is blocked in a write, and only the parent could read. That is `wait()` before `stdout.read()`."""
+        if not _has_one_thread_and_no_handlers(child) or self._tree.children(child):
+            return False
+        purpose, arguments = read_call(child, child)
+        target = os.readlink(f"/proc/{child}/fd/{arguments[0]}") if purpose == "write" else ""
+        return target.startswith("pipe:") and set(self._host_files.pipe_ends(target, reading=True)) == {parent}
 
     def _on_descriptors(self, pid: int, descriptors: list[int], kind: SleepKind) -> Sleep:
         ends = [_other_end(pid, descriptor) for descriptor in descriptors]

@@ -88,6 +88,7 @@ def test_time_left_of_a_sleep(wait, sleeps_s, on_futex):
         ("pair[0].recv(1)", "read"),
         ("subprocess.run(['sleep', '3600'])", "child"),
         ("subprocess.run('kill -STOP $$', shell=True)", "child"),
+        ("subprocess.Popen(['yes'], stdout=subprocess.PIPE).wait()", "child"),
         ("subprocess.run('sleep 3600; true', shell=True, capture_output=True)", "poll"),
     ],
 )
@@ -109,8 +110,21 @@ def test_wait_that_no_other_process_can_end(wait, sleeps_on):
         ("child = subprocess.Popen(['cat'])", "child.wait()"),
         ("child = subprocess.Popen(['timeout', '--foreground', '3000', 'sleep', '3600'])", "child.wait()"),
         ("child = subprocess.Popen(['cat'], stdout=pair[1])", "pair[0].recv(1)"),
+        (
+            "child = subprocess.Popen(['yes'], stdout=pipe[1]); subprocess.Popen(['sleep', '99'], stdin=pipe[0])",
+            "child.wait()",
+        ),
     ],
-    ids=["shared lock", "stdin", "timeout", "TCP", "child that reads", "child with a timer", "socket of a child"],
+    ids=[
+        "shared lock",
+        "stdin",
+        "timeout",
+        "TCP",
+        "child that reads",
+        "child with a timer",
+        "socket of a child",
+        "pipe with a reader",
+    ],
 )
 def test_wait_that_may_end_at_any_time(setup, wait):
     with waiting(wait, setup) as pid:

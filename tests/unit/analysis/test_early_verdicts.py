@@ -148,10 +148,10 @@ def test_event_beside_a_native_thread_that_runs_callbacks_gets_the_threshold():
     assert findings(snapshot, 3) == []
 
 
-def in_steady_loop(calls=1000):
+def in_steady_loop(calls=1000, name="all_reduce"):
     """The late rank has an old thread of which nothing is known."""
-    steps = ["all_reduce"] * calls
-    snapshot = job(rank(0, steps, "all_reduce"), rank(1, steps))
+    steps = ["all_reduce", name] * (calls // 2)
+    snapshot = job(rank(0, steps, name), rank(1, steps))
     for process in snapshot.processes:
         for op in process.operations:
             op.thread = 1
@@ -176,6 +176,15 @@ def test_sleep_of_the_only_thread_that_issues(doubt):
     elif doubt == "an event":
         late.stacks[0] = main_thread(IN_EVENT, **UNTIMED)
     assert findings(snapshot, 3) == [("absent", [1])] * (not doubt)
+
+
+@pytest.mark.parametrize(
+    ("stack", "is_reported"), [(main_thread(sleeps_s=3600), True), (main_thread(IN_EVENT, **UNTIMED), False)]
+)
+def test_sender_of_a_broadcast_is_reported_early_only_in_a_long_sleep(stack, is_reported):
+    snapshot, late = in_steady_loop(name="broadcast")
+    late.stacks = [stack]
+    assert findings(snapshot, 3) == [("absent", [1])] * is_reported
 
 
 @pytest.mark.parametrize(
