@@ -14,7 +14,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -86,22 +85,23 @@ def megabytes(process: psutil.Process) -> float:
     return 0.0
 
 
-def measure(command: list[str]) -> tuple[float, float, float, str]:
-    """Wall and CPU seconds, peak megabytes, and the output."""
-    samples, has_ended = [0.0], threading.Event()
-
-    def sample(process: psutil.Process) -> None:
-        while not has_ended.wait(0.1):
+def peak_megabytes(command: list[str]) -> float:
+    """In a run of its own: the sampling takes CPU time from a program that uses every core."""
+    samples = [0.0]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as running:
+        process = psutil.Process(running.pid)
+        while running.poll() is None:
             samples.append(megabytes(process))
+            time.sleep(0.1)
+    return max(samples)
 
+
+def measure(command: list[str]) -> tuple[float, float, str]:
+    """Wall and CPU seconds, and the output."""
     before, began = os.times(), time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        threading.Thread(target=sample, args=[psutil.Process(process.pid)], daemon=True).start()
-        output, _ = process.communicate()
+    output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
     wall_s, after = time.monotonic() - began, os.times()
-    has_ended.set()
-    cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
-    return wall_s, cpu_s, max(samples), output
+    return wall_s, after.children_user + after.children_system - before.children_user - before.children_system, output
 
 
 def compare(fault: str, folder: str) -> None:
@@ -110,19 +110,22 @@ def compare(fault: str, folder: str) -> None:
     analyze = [sys.executable, "-m", "hangdoctor", "analyze", folder]
     (finding,) = json.loads(subprocess.run([*analyze, "--json"], capture_output=True).stdout)["findings"]
     assert (finding["facts"][0]["code"], finding["culprits"]) == (CAUSES[fault], [CULPRIT]), finding
+    torchfrtrace = [str(Path(sys.executable).with_name("torchfrtrace")), "--prefix=trace_", folder]
     rounds = []
     for _ in range(ROUNDS):
         *ours, said = measure(analyze)
         assert finding["headline"] in " ".join(said.split()), said
-        *theirs, said = measure([str(Path(sys.executable).with_name("torchfrtrace")), "--prefix=trace_", folder])
+        *theirs, said = measure(torchfrtrace)
         assert "Traceback" not in said, said
         rounds.append([(our, their, their / our) for our, their in zip(ours, theirs, strict=True)])
-    for name, measured in zip(("wall s", "CPU s", "MB"), zip(*rounds, strict=True), strict=True):
+    for name, measured in zip(("wall s", "CPU s"), zip(*rounds, strict=True), strict=True):
         ours, theirs, ratios = zip(*measured, strict=True)
         print(
             f"{fault}, {name}: {statistics.median(ours):.2f} against {statistics.median(theirs):.2f}, "
             f"a ratio of {statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
         )
+    our_mb, their_mb = peak_megabytes(analyze), peak_megabytes(torchfrtrace)
+    print(f"{fault}, MB: {our_mb:.0f} against {their_mb:.0f}, a ratio of {their_mb / our_mb:.1f}")
 
 
 def main() -> None:
