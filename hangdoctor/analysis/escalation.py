@@ -68,10 +68,21 @@ def suspects_by_nccl_counters(snapshot: Snapshot, findings: list[Finding]) -> li
     return [by_pid[member.process.pid] for member in only_one_behind(Job(snapshot))[:2] if member.process.pid in by_pid]
 
 
-def is_unproven_spin(finding: Finding) -> bool:
+def _has_barely_sampled_thread(process: Process) -> bool:
+    """`still_running` tells only of the thread that makes the calls, which may be waiting for a busy one."""
+    busy = {each.tid for each in process.activities if each.kind == "computing" and each.at_ns >= process.measured_ns}
+    stacks = (stack for stack in process.stacks if not stack.is_main and stack.tid and stack.tid in busy)
+    return any(not stack.visits and len(stack.earlier) + 1 < SAMPLES_OF_A_SPIN for stack in stacks)
+
+
+def is_unproven_spin(finding: Finding, snapshot: Snapshot) -> bool:
     """Its culprit is busy and was seen at one line only, in so few samples that it may compute at several."""
     running = (fact for fact in finding.facts if fact["code"] == "still_running")
-    return any(fact["lines"] == 1 and fact["samples"] < SAMPLES_OF_A_SPIN for fact in running)
+    if any(fact["lines"] == 1 and fact["samples"] < SAMPLES_OF_A_SPIN for fact in running):
+        return True
+    is_called_stuck = finding.kind == "absent" and all(fact["code"] != "working" for fact in finding.facts)
+    culprits = (process for process in snapshot.ranks if process.rank in finding.culprits)
+    return is_called_stuck and any(map(_has_barely_sampled_thread, culprits))
 
 
 def stuck_transfers(diagnosis: Diagnosis) -> set[tuple[str, str]]:

@@ -62,7 +62,8 @@ class Attachment:
         """Diagnoses the snapshot, and again if the verdict calls for more evidence."""
         snapshot = self._snapshot
         diagnosis = diagnose(snapshot)
-        if busy := {pid for finding in filter(is_unproven_spin, diagnosis.findings) for pid in finding.culprit_pids}:
+        unproven = (finding for finding in diagnosis.findings if is_unproven_spin(finding, snapshot))
+        if busy := {pid for finding in unproven for pid in finding.culprit_pids}:
             self._job.add_stack_samples(busy, SAMPLES_OF_A_SPIN)
             diagnosis = diagnose(mask_snapshot(snapshot))
         if diagnosis.state == "slow" and diagnosis.is_fault:

@@ -5,6 +5,7 @@ from support.small_jobs import NOW_NS, OWN_LINE, SECOND, STDLIB, at, job, last_r
 
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.analysis.escalation import is_unproven_spin
+from hangdoctor.model.activity import Activity
 from hangdoctor.model.code import Frame, SourceLine, Stack
 from hangdoctor.model.conditions import Thread
 from hangdoctor.model.operations import Group, Link, Operation
@@ -283,4 +284,13 @@ def test_spin_is_proven_only_by_many_samples(lines, is_unproven):
     absent.stacks[0].earlier = tuple(at(OWN_LINE + line - 1) for line in lines)
     absent.threads = [Thread(absent.pid, "python", "R", cpu_share=1.0)]
     (finding,) = diagnose(snapshot).findings
-    assert (finding.culprits, is_unproven_spin(finding)) == ([2], is_unproven)
+    assert (finding.culprits, is_unproven_spin(finding, snapshot)) == ([2], is_unproven)
+
+
+@pytest.mark.parametrize(("earlier", "is_unproven"), [(4, True), (8, False)])
+def test_spin_of_a_joined_thread_is_proven_only_by_many_samples(earlier, is_unproven):
+    snapshot, absent = last_rank_absent()
+    absent.stacks = [main_thread(in_threading("_wait_for_tstate_lock", "join")), ticker(earlier=(at(70),) * earlier)]
+    absent.activities, absent.measured_ns = [Activity("computing", 1.0, NOW_NS, tid=7)], NOW_NS
+    (finding,) = diagnose(snapshot).findings
+    assert (finding.culprits, is_unproven_spin(finding, snapshot)) == ([2], is_unproven)

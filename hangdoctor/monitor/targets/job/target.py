@@ -308,7 +308,7 @@ class JobTarget(Target):
         if self.call_logs.found and not ended_ranks(snapshot) and any(map(_has_just_begun_to_block, new_findings)):
             return None
         samples_until_s = self.thresholds.stall_after_s + _MAX_SAMPLING_DELAY_S
-        if new_findings and all(is_unproven_spin(f) and f.waited_s < samples_until_s for f in new_findings):
+        if new_findings and all(is_unproven_spin(f, snapshot) and f.waited_s < samples_until_s for f in new_findings):
             return None
         # Reading a native stack pauses the process, so it waits until there is a verdict.
         if _add_native_stacks(snapshot, new_findings):
