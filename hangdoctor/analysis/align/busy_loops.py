@@ -24,7 +24,8 @@ _POLLING_CALL = re.compile(
 )
 _NUMERIC_MODULES = re.compile(r"-packages/(numpy|scipy|sklearn|pandas|jax|tokenizers|PIL)/")
 _NUMERIC_CALL = re.compile(
-    r"\b(torch|np|numpy|scipy|F|hashlib|zlib|gzip|lzma|bz2)\.\w|[\w)\]]\s*@=?\s*[\w(]|\.(mm|matmul|backward|item)\("
+    r"\b(torch|np|numpy|scipy|F|hashlib|zlib|gzip|lzma|bz2)\.\w|\s@=?\s|[\w)\]]\s*@=?\s*[\w(]"
+    r"|\.(mm|matmul|backward|item)\("
 )
 _DEVICE_WAIT = re.compile(r"\b(synchronize|item)\(")
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")

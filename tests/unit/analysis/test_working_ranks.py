@@ -56,6 +56,7 @@ def test_writing_rank_is_named_with_its_file_its_rate_and_the_time_that_is_left(
         (loop("time.time() - began < 26", "while time.time()-began<26: a@a"), "slow"),
         (loop("error > 1e-9", "while error > 1e-9: x = w@x"), "slow"),
         (loop("error > 1e-9", "x=w@x"), "slow"),
+        (loop("error > 1e-9", "x = w @ -x"), "slow"),
         (loop("time.monotonic() < until", "x = x * x + 1"), "slow"),
         (loop("time.monotonic() < until", "while time.monotonic() < until: x = x * x + 1"), "slow"),
         (loop("time.monotonic() < until", "while time.monotonic() < until: pass"), "hung"),
