@@ -46,7 +46,8 @@ def library(name: str, folders: str, *link_flags: str) -> Extension:
         name,
         sources=sources,
         depends=[*headers, LAYOUT, LAYOUT_GENERATOR],
-        extra_compile_args=["-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"],
+        # A jump table is one more page that each call would touch.
+        extra_compile_args=["-std=gnu11", "-O2", "-fno-jump-tables", "-fvisibility=hidden", "-Wall", "-Wextra"],
         extra_link_args=list(link_flags),
         libraries=["pthread", "dl"],
     )

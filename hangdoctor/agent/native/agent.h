@@ -14,7 +14,6 @@
 
 /* A slow path. It is kept out of the HOT code, so that a call with cold caches touches few pages. */
 #define COLD __attribute__((cold, noinline))
-#define CACHE_LINE 64
 
 /* errors.c */
 /* Hands the pending error to report_error and returns 0. Ctrl-C, or anything else that a signal handler raised,
@@ -36,6 +35,7 @@ PyObject *hold_failed_exit(PyObject *module, PyObject *args);
 /* call_sites.c */
 /* `innermost` is a running frame, or NULL for the current one. */
 int site_of(PyFrameObject *innermost, uint32_t *site, uint32_t *digest);
+void prefetch_frames(void);
 
 /* arguments.c */
 #define MAX_ROLES 8
@@ -217,7 +217,7 @@ PyObject *start_heartbeat(PyObject *module, PyObject *args);
 PyObject *wait_for_request(PyObject *module, PyObject *args);
 
 /* recorder_copy.c: no GIL */
-bool recorder_copy_is_urgent(void);
+bool recorder_copy_is_due(void); /* call it once in each heartbeat */
 void recorder_copy_sync(void);
 
 /* recorder_entry.c: no GIL */

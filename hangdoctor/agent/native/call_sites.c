@@ -6,6 +6,7 @@
 #define APP_FRAMES 3
 #define MAX_STEPS (MAX_SITE_FRAMES + CALLED_FRAMES + APP_FRAMES)
 #define INNERMOST_FRAMES 4 /* usually two of torch's, and two of its caller's */
+#define INNERMOST_BYTES 3072 /* of the frames that decide a usual site */
 
 static struct known_code *code_slot(PyCodeObject *code) {
     uint64_t hash = hash_word(HASH_SEED, (uintptr_t)code);
@@ -143,6 +144,11 @@ static COLD struct interned *learn_stack(running_frame *frame) {
     uint64_t hash = hash_stack(frame, &callers_needed);
     state.recent_stacks[hash % RECENT_STACKS] = (struct interned){hash, found->id, found->digest};
     return found;
+}
+
+/* Python keeps a thread's frames side by side. Following their links would wait for one after another. */
+HOT void prefetch_frames(void) {
+    prefetch((void *)((uintptr_t)innermost_frame(PyThreadState_Get()) - INNERMOST_BYTES), INNERMOST_BYTES);
 }
 
 HOT int site_of(PyFrameObject *innermost, uint32_t *site, uint32_t *digest) {

@@ -7,7 +7,6 @@
 #include <sys/syscall.h>
 
 #define BEAT_NS 50000000
-#define SLOW_COPY_EVERY_BEATS 5
 
 /* The job may since have taken the signal for itself, or closed the file and reused its number. */
 static bool dump_signal_is_still_ours(void) {
@@ -38,8 +37,8 @@ static void serve_control(void) {
 
 static void *beat(void *unused) {
     prctl(PR_SET_NAME, "hangdoctor", 0, 0, 0);
-    for (unsigned beats = 0;; beats++) {
-        if (journal_is_grown() && (recorder_copy_is_urgent() || beats % SLOW_COPY_EVERY_BEATS == 0)) {
+    for (;;) {
+        if (journal_is_grown() && recorder_copy_is_due()) {
             recorder_copy_sync();
             counters_sample();
         }

@@ -6,7 +6,8 @@
 #define MAX_ENTRY 1024
 #define BATCH 128
 #define MIN_ENTRIES_TO_SLOW_DOWN 100
-#define MAX_EVENTS_TO_SLOW_DOWN 600 /* per heartbeat; with more, the recorder could wrap between two reads */
+#define MAX_PUT_OFF_BEATS 10
+#define MAX_PUT_OFF_EVENTS 1500 /* with more, the recorder could wrap between two reads */
 #define URGENT_AFTER_UNTAPPED_NS 3000000000u
 #define REGISTRY_FIRST_NODE 16 /* libstdc++'s unordered_map<string, T*> */
 #define REGISTRY_NODE_VALUE 40
@@ -167,14 +168,18 @@ static bool copy_source(uint64_t kind, uint64_t address) {
     return true;
 }
 
-/* False while calls keep coming and the taps have seen all recent entries, so that copying can slow down. */
-bool recorder_copy_is_urgent(void) {
-    uint64_t events = journal->header.tap_events, before = state.recorder.seen_tap_events;
-    state.recorder.seen_tap_events = events;
-    if (events == before || state.recorder.last_id < MIN_ENTRIES_TO_SLOW_DOWN ||
-        events - before > MAX_EVENTS_TO_SLOW_DOWN)
-        return true;
-    return now_ns() - state.recorder.last_untapped_ns < URGENT_AFTER_UNTAPPED_NS;
+/* A copy is put off while calls keep coming and the taps have seen all recent entries. */
+bool recorder_copy_is_due(void) {
+    struct recorder_copy *copy = &state.recorder;
+    uint64_t new_events = journal->header.tap_events - copy->seen_tap_events;
+    copy->seen_tap_events += new_events;
+    copy->put_off_events += new_events;
+    bool repeats_taps = new_events && copy->last_id >= MIN_ENTRIES_TO_SLOW_DOWN &&
+                        now_ns() - copy->last_untapped_ns >= URGENT_AFTER_UNTAPPED_NS;
+    if (repeats_taps && ++copy->put_off_beats < MAX_PUT_OFF_BEATS && copy->put_off_events < MAX_PUT_OFF_EVENTS)
+        return false;
+    copy->put_off_beats = copy->put_off_events = 0;
+    return true;
 }
 
 void recorder_copy_sync(void) {

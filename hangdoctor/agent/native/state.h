@@ -32,7 +32,8 @@ struct heartbeat {
 
 struct recorder_copy {
     bool busy; /* the heartbeat thread and an exiting thread may both want to copy */
-    uint64_t last_id, last_call, last_untapped_ns, seen_tap_events;
+    uint64_t last_id, last_call, last_untapped_ns;
+    uint64_t seen_tap_events, put_off_events, put_off_beats;
     struct entry_name {
         char text[MAX_ENTRY_NAME];
         size_t size;
@@ -63,6 +64,12 @@ struct graph_log {
     } captures[GRAPH_LOG_SLOTS];
 };
 
+struct known_group {
+    PyObject *group, *weak;
+    int slots[2];
+    uint32_t serials[2];
+};
+
 /* Everything that belongs to one journal. A forked child zeroes it, so zero must be each member's initial value. */
 struct state {
     /* The hot path's small members come first, so that they share a page. */
@@ -70,6 +77,9 @@ struct state {
     uint64_t worker_count, last_worker;
     PyObject *on_captured; /* Python's callback, while a CUDA graph is being captured */
     uint32_t last_batch, last_waited_group;
+    uint64_t last_call_ns;
+    bool calls_are_far_apart; /* so the job's own work evicts the agent from the CPU caches between them */
+    struct known_group last_group; /* a copy that borrows its reference */
     struct last_caller {
         uint64_t thread_state_id, thread; /* Python never repeats that id, and starts it at 1 */
         uint32_t name;
@@ -95,11 +105,7 @@ struct state {
             bool agrees; /* with torch's public method, when that was last asked */
         } counter;
     } groups[GROUPS_SLOTS];
-    struct known_group {
-        PyObject *group, *weak;
-        int slots[2];
-        uint32_t serials[2];
-    } known_groups[KNOWN_GROUPS];
+    struct known_group known_groups[KNOWN_GROUPS];
     struct {
         PyObject *work, *weak;
     } works[TAP_OPEN_SLOTS]; /* weak, because a Work keeps its tensors alive */

@@ -1,6 +1,8 @@
 /* The hot path: taps on the methods of ProcessGroup, which record each operation. */
 #include "agent.h"
 
+#define EVICTED_AFTER_NS 100000
+
 struct call {
     struct op op;
     int group_slot, slot, device;
@@ -16,6 +18,7 @@ static bool is_counted_separately(const struct op *op) { return op->flags & OP_P
 static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
                          struct call *call) {
     struct arguments found;
+    if (state.calls_are_far_apart) prefetch_frames();
     if (read_arguments(&self->signature, args + 1, count - 1, keywords, &found, &call->op)) return -1;
     if (found.first_tensor && is_traced_tensor(found.first_tensor)) return 0;
     call->group_slot = find_group_slot(args[0], found.first_tensor);
@@ -40,6 +43,13 @@ static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t
     return captured < 0 ? -1 : !captured;
 }
 
+/* These lines then load while torch runs the call. */
+static void prefetch_for_return(const struct group *group, const struct op *op) {
+    PREFETCH(journal->tap_ring[journal->header.tap_closed % TAP_RING_SLOTS]);
+    PREFETCH(group->digest);
+    call_log_prefetch(group, op);
+}
+
 static void enter_call(PyObject *object, struct call *call) {
     struct group *group = &journal->groups[call->group_slot];
     struct op *op = &call->op;
@@ -55,6 +65,9 @@ static void enter_call(PyObject *object, struct call *call) {
     call->slot = open_op(op);
     if (op->seq && !is_counted_separately(op)) group->issued = op->seq;
     if (call->on_device && call->slot >= 0) record_op_event(call->slot, CUDA_EVENT_BEFORE, call->device);
+    state.calls_are_far_apart = op->entered_ns - state.last_call_ns > EVICTED_AFTER_NS;
+    state.last_call_ns = op->entered_ns;
+    if (state.calls_are_far_apart) prefetch_for_return(group, op);
 }
 
 /* Returns false for a call that torch rejected before it took a position. */

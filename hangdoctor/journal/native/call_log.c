@@ -146,6 +146,12 @@ static __attribute__((noinline)) struct known_call *describe(const struct group 
     return find_known(TAPS, hash) ?: add_description(TAPS, hash, op, details, size, call_signature(op, details, size));
 }
 
+HOT void call_log_prefetch(const struct group *group, const struct op *op) {
+    PREFETCH(TAPS.digests[group - journal->groups]);
+    PREFETCH(TAPS.entries[TAPS.counts->logged % TAPS.slots]);
+    if (op->details_size <= INLINE_DETAILS) PREFETCH(*ways_of(TAPS, hash_call(op, op->details, op->details_size)));
+}
+
 HOT void call_log_add(const struct group *group, const struct op *op) {
     struct call_digest *digest = digest_of(TAPS, group, op);
     if (op->seq <= digest->position) return; /* threads have raced */

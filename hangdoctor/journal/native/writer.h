@@ -1,6 +1,7 @@
 /* Writing to the journal. Nothing here takes a lock, allocates or needs Python. */
 #pragma once
 #include <stdbool.h>
+#include <stddef.h>
 
 #include "layout.h" /* generated from ../layout.py */
 
@@ -9,8 +10,17 @@
 
 /* Between two collectives the model evicts the agent from the CPU caches, and each page touched then costs more
    than the work done in it. So the small variables of the hot path share a page. */
-#define HOT_DATA __attribute__((section(".data.hot")))
+#define HOT_DATA __attribute__((section("hangdoctor_hot")))
 #define HOT __attribute__((hot)) /* the linker puts such functions together */
+#define CACHE_LINE 64
+
+/* It cannot fault, whatever the address. */
+static inline __attribute__((always_inline)) void prefetch(const void *start, size_t size) {
+    uintptr_t end = (uintptr_t)start + size;
+    for (uintptr_t at = (uintptr_t)start & -(uintptr_t)CACHE_LINE; at < end; at += CACHE_LINE)
+        __builtin_prefetch((const void *)at);
+}
+#define PREFETCH(object) prefetch(&(object), sizeof(object))
 
 /* Another process can write to the file. So a value from it is read once, and clamped, before it bounds a loop. */
 #define CLAMPED(field, limit)                                                                                          \
@@ -101,6 +111,7 @@ uint64_t link_advance(uint32_t group, uint32_t name, int32_t peer, int32_t tag, 
 
 /* call_log.c: for each collective, once its position is certain. */
 void call_log_add(const struct group *group, const struct op *op);
+void call_log_prefetch(const struct group *group, const struct op *op); /* what that call will touch */
 void recorder_log_add(const struct group *group, const struct op *op); /* for each copied entry */
 
 /* call_signature.c */
