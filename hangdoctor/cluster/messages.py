@@ -73,6 +73,10 @@ class NodeInfo(Struct, array_like=True):
     version: int = UNVERSIONED
 
 
+STOPPED = 0
+"""In `NodeStatus.standstill`, the place of a stopped rank."""
+
+
 class NodeStatus(Struct, array_like=True):
     """The state of one node's ranks."""
 

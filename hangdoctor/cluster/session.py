@@ -11,13 +11,14 @@ from hangdoctor.cluster.liveness_probe import ProbeListener, Prober
 from hangdoctor.cluster.local_node import LocalNode
 from hangdoctor.cluster.membership import Membership
 from hangdoctor.cluster.message_bus import MessageBus
-from hangdoctor.cluster.messages import FINAL_ROUND, PROTOCOL_VERSION, Alarm, Heartbeat, LeaderState, NodeInfo
+from hangdoctor.cluster.messages import FINAL_ROUND, PROTOCOL_VERSION, STOPPED, Alarm, Heartbeat, LeaderState, NodeInfo
 from hangdoctor.cluster.rendezvous import Rendezvous
 from hangdoctor.model.clock import Clock
 from hangdoctor.model.nodes import Launch
 from hangdoctor.model.snapshot import Snapshot
 
 FLUSH_TIMEOUT_S = 3.0
+_EARLY_ROUND_WITHIN_S = 4.0
 LAST_CHECKS_S = 3.0
 """How long the end of a healthy job may wait for the nodes to compare their last operations."""
 
@@ -56,6 +57,7 @@ class ClusterSession:
         self._is_starting = node.launch.is_starting
         self._listener: ProbeListener | None = None
         self._last_published: object = None
+        self._moving_s = clock.monotonic()
 
     @property
     def _ended_without_fault(self) -> bool:
@@ -150,6 +152,13 @@ class ClusterSession:
         answered_round = other.open_round if other and declines_round else self.answered_round
         return Heartbeat(info, self.node.status, answered_round, self.read_verdict_round, self.node.digests)
 
+    def _has_just_stood_still(self) -> bool:
+        """The leader may be about to start an early round."""
+        if not self.node.status.standstill:
+            self._moving_s = self.clock.monotonic()
+            return False
+        return self.clock.monotonic() - self._moving_s < _EARLY_ROUND_WITHIN_S
+
     def publish(self) -> None:
         membership, info = self.membership, self._node_info()
         self.prober.add({sender: peer.node.probe_address for sender, peer in membership.peers.items()})
@@ -158,13 +167,15 @@ class ClusterSession:
             self.bus.publish(messages.heartbeat_topic(membership.attempt), _encode(heartbeat))
         if membership.is_primary_or_backup:
             self.bus.publish(messages.LEADER_TOPIC, _encode(self._leader_state(info)))
-        expects_verdict = self.open_round or self.answered_round > self.finished_round or status.alarm is Alarm.FAULT
+        expects_round = self._has_just_stood_still() or status.alarm is Alarm.FAULT
+        expects_verdict = self.open_round or self.answered_round > self.finished_round or expects_round
         is_hurried = self.is_comparing_calls or (expects_verdict and not self.fault_round)
         self.bus.period_s = self.rendezvous.period_s / (2 if is_hurried else 1)
         open_round = self.open_round and self.open_round.number
         rounds = heartbeat.answered_round, open_round, self.finished_round, self.read_verdict_round
         comparison = self.range_request, self.has_compared_last, status.has_ended
-        urgent_fields = membership.attempt, info, status.alarm, status.failed_ranks, rounds, comparison, self.left_s
+        faults = status.alarm, status.failed_ranks, STOPPED in status.standstill
+        urgent_fields = membership.attempt, info, faults, rounds, comparison, self.left_s
         if urgent_fields != self._last_published:
             self._last_published = urgent_fields
             self.bus.wake()

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _TICK_S = 0.2
 _SLOW_TICK_S = 0.8  # while every rank makes progress; no wait matters in its first second
+_LIGHT_TICKS = 2  # between two full slow ones; with more, a gap between two polls would be learned as a long step
 _STABLE_AFTER_S = 5.0
 _SUSPENDED_AFTER_S = 2.0
 
@@ -48,6 +49,7 @@ class Coordinator:
         self._agent_check: missing_agent.MissingAgentCheck | None = None
         self._status: Status | None = None
         self._has_failed = self._has_seen_agent = False
+        self._light_ticks_left = 0
         self._enable_options: dict[str, object] = {}
         self._settings_as_of_s: float | None = None
         self._environment_options, errors = settings.from_environment()
@@ -111,6 +113,10 @@ class Coordinator:
 
     def _tick(self) -> None:
         listing = self._listing.refresh()
+        if self._light_ticks_left and self._registry.have_jobs_only_progressed(listing):
+            self._light_ticks_left -= 1
+            return
+        self._light_ticks_left = _LIGHT_TICKS
         self._held_exits.refresh(listing, self._registry.processes)
         self._registry.refresh(listing, self._responder.settings)
         self._update_settings()
@@ -152,6 +158,8 @@ class Coordinator:
         if was_suspended(self._clock, self._launcher.wait, _SLOW_TICK_S if is_quiet else _TICK_S, _SUSPENDED_AFTER_S):
             for job in jobs:
                 job.target.restart_clock()
+        if not is_quiet or self._status or self._launcher.command_has_ended:
+            self._light_ticks_left = 0
 
     def _release_launcher(self) -> None:
         """After the job's command has ended."""

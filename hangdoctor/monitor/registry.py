@@ -125,13 +125,23 @@ class Registry:
                 self.processes.pop(tracked.pid).discard(keep_files=True)
             else:
                 changed |= self._poll(tracked, may_be_traced=bool(traces))
-        for oom in {tracked.oom for tracked in self.processes.values() if tracked.oom and not tracked.has_ended}:
-            oom.poll()
+        self._poll_oom_kills()
         changed |= bool(traces) and self._adopt_traces(traces)
         changed |= self._follow_late_ranks(settings)
         if changed:
             self.changed_s = self._clock.monotonic()
             self._regroup()
+
+    def _poll_oom_kills(self) -> None:
+        for oom in {tracked.oom for tracked in self.processes.values() if tracked.oom and not tracked.has_ended}:
+            oom.poll()
+
+    def have_jobs_only_progressed(self, listing: FolderListing) -> bool:
+        """A cheaper `refresh`, which leaves out the helper processes. If it returns False, call `refresh`."""
+        self._poll_oom_kills()
+        with contextlib.suppress(InputError, OSError):  # `refresh` reports it
+            return not listing.has_changed and all(job.target.has_only_progressed() for job in self.jobs)
+        return False
 
     def _adopt_traces(self, names: frozenset[str]) -> bool:
         journals = []

@@ -15,7 +15,7 @@ from hangdoctor.collectors.proc.oom import OomWatch
 from hangdoctor.collectors.stacks import agent_stacks
 from hangdoctor.collectors.stacks.stack_history import StackHistory
 from hangdoctor.journal import control, counters, layout, records, streams
-from hangdoctor.journal.file import JournalFile
+from hangdoctor.journal.file import Header, JournalFile
 from hangdoctor.journal.nccl.file import TraceHeader, trace_path
 from hangdoctor.journal.reader import describe_process, read_identity, read_phases
 from hangdoctor.model.clock import Clock
@@ -32,6 +32,7 @@ _USAGE_KEEPS_S = 30.0
 _WAITS_FOR_WORK = layout.OP_MESSAGE | layout.OP_PARKS
 
 _event_counts = attrgetter("tap_events", "recorder_events", "stream_events", "posted_setup")
+_setup_counts = attrgetter("posted_identity", "posted_exceptions", "torch_groups")
 _oom_watches: weakref.WeakValueDictionary[tuple[Path, ...], OomWatch] = weakref.WeakValueDictionary()
 
 
@@ -66,7 +67,7 @@ class TrackedProcess:
         self.progressed_ns = self.identity.started_ns
         self.busy_ns = self.measured_ns = self.excused_ns = 0
         self._is_member = self._has_tried_recorder = self._waits_are_stale = False
-        self._waits_read_ns = 0
+        self._waits_read_ns = self._phases_posted = 0
         self._recorder_gap: str | None = None
         self._usage: tuple[float, procfs.Usage] | None = None
         self._last_request: tuple[int, float] | None = None
@@ -146,15 +147,27 @@ class TrackedProcess:
         first |= not before.grown
         if header.torch_groups and not self._has_tried_recorder:
             self._start_recorder_copy()
-        if first or header.posted_phases != before.posted_phases:
-            self.phases = read_phases(self.file)
-        advanced_ns, self.progress = self.advanced_ns, counters.read_progress(self.file)
-        if first or _event_counts(header) != _event_counts(before) or self.advanced_ns != advanced_ns:
-            self._note_progress()
-            self._waits_are_stale = True
+        if first or header.posted_phases != self._phases_posted:
+            self.phases, self._phases_posted = read_phases(self.file), header.posted_phases
+        self._follow_progress(before, first)
         if self._waits_are_stale and (first or not self._waits_are_young()):
             self._read_waits()
         return has_changed
+
+    def _follow_progress(self, before: Header, first: bool = False) -> bool:
+        advanced_ns, self.progress = self.advanced_ns, counters.read_progress(self.file)
+        if has_moved := first or _event_counts(self.header) != _event_counts(before) or self.advanced_ns != advanced_ns:
+            self._note_progress()
+            self._waits_are_stale = True
+        return has_moved
+
+    def has_only_progressed(self) -> bool:
+        """A cheaper `poll`, which reads no phases or waits. If it returns False, call `poll`."""
+        before, header = self.header, self.file.header()
+        if self.exit.ending() or self.is_traced or not before.grown or _setup_counts(header) != _setup_counts(before):
+            return False
+        self.header = header
+        return self._follow_progress(before)
 
     def _note_progress(self) -> None:
         self.progressed_ns, self._stack_history = self._clock.time_ns(), StackHistory()

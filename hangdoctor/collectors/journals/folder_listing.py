@@ -9,13 +9,16 @@ class FolderListing:
         self._folder = str(folder)
         self._names: list[str] = []
         self._by_suffix: dict[str, frozenset[str]] = {}
+        self.has_changed = True
+        """Between the last two calls of `refresh`."""
 
     def refresh(self) -> "FolderListing":
         try:
             names = os.listdir(self._folder)
         except OSError:
             names = []
-        if names != self._names:
+        self.has_changed = names != self._names
+        if self.has_changed:
             self._names, self._by_suffix = names, {}
         return self
 

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 
+from hangdoctor.cluster.messages import STOPPED
 from hangdoctor.collectors.proc import procfs
 from hangdoctor.collectors.proc.process_waits import ProcessWaits
 from hangdoctor.collectors.proc.sleeps import read_sleep
@@ -12,7 +13,7 @@ from hangdoctor.monitor.tracked_process import TrackedProcess
 
 _EARLY_UNTIL_S = 6.0
 _MAX_PLACES = 2  # enough to show that they differ
-_STOPPED, _ASLEEP, _IN_INFERRED_WAIT = range(3)
+_ASLEEP, _IN_INFERRED_WAIT = STOPPED + 1, STOPPED + 2
 
 
 def _place_of_wait(process: Process) -> int:
@@ -76,7 +77,7 @@ class EarlySigns:
     def _place(self, rank: TrackedProcess, confirm_after_s: float, now_ns: int) -> int | None:
         if rank.heartbeat_is_stale(now_ns):
             is_lasting = now_ns - rank.header.heartbeat_ns >= confirm_after_s * LASTING_STOP_CONFIRMATIONS * 1e9
-            return _STOPPED if is_lasting and rank.stopped_by(now_ns) else None
+            return STOPPED if is_lasting and rank.stopped_by(now_ns) else None
         progressed_ns, place = self._places.get(rank, (0, None))
         since_ns = max(rank.waiting_since_ns, default=progressed_ns)
         return place if progressed_ns == rank.progressed_ns and now_ns - since_ns >= confirm_after_s * 1e9 else None

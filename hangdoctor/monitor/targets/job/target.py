@@ -45,6 +45,7 @@ _RETRY_AFTER_S = 1.0
 _COLLECTIONS_FOR_KEPT_CALLS = 3
 _MAX_SAMPLING_DELAY_S = 5.0
 _SETTLED_AFTER_S = 1.4
+_EXCUSE_FOLLOWED_NS = 5_000_000_000
 _SPEED_SAMPLES_PER_WINDOW = 5
 
 
@@ -114,7 +115,7 @@ class JobTarget(Target):
         self.call_logs, self._collections_with_kept_calls = CallLogs(), 0
         self._builder: SnapshotBuilder | None = None
         self._latest: Snapshot | None = None
-        self._asked_for_stacks_ns = 0
+        self._asked_for_stacks_ns = self._polled_ns = 0
         self._seems_slow = self._has_said_mixed = False
         self._speed_due_s = self._operations_due_s = clock.monotonic()
         self._sampled_in_this_tick: Snapshot | None = None
@@ -166,12 +167,28 @@ class JobTarget(Target):
     def _shows_fault(self, diagnosis: Diagnosis) -> bool:
         return any(map(self._faults.is_active, faults_in(diagnosis)))
 
-    def sample(self) -> Sample | None:
-        now_ns, watched, self._sampled_in_this_tick = self._clock.time_ns(), self.watched, None
-        self._timer.update(self.members, self.settings, now_ns, in_incident=bool(self._faults.open))
-        self.thresholds = self._timer.thresholds(self.settings)
+    def _compare_calls(self) -> None:
         if self.call_logs.compare(self.ranks, self.spans_nodes, self._clock.monotonic()):
             self._schedule.has_differing_calls, self._collections_with_kept_calls = True, 0
+
+    def has_only_progressed(self) -> bool:
+        """Reads each process's counters and digests. If they show nothing but progress, `sample` can be put off."""
+        now_ns, watched = self._clock.time_ns(), self.watched
+        # A wait or an excuse is timed by the polls that see it.
+        waits_ns = (since_ns for process in watched for since_ns in process.waiting_since_ns)
+        has_long_wait = any(self._polled_ns - since_ns >= FIRST_SAMPLE_NS for since_ns in waits_ns)
+        is_excused = now_ns - self._timer.progress_from_ns < _EXCUSE_FOLLOWED_NS
+        if has_long_wait or is_excused or not all(process.has_only_progressed() for process in watched):
+            return False
+        self._compare_calls()
+        return not self._schedule.has_differing_calls
+
+    def sample(self) -> Sample | None:
+        now_ns, watched, self._sampled_in_this_tick = self._clock.time_ns(), self.watched, None
+        self._polled_ns = now_ns
+        self._timer.update(self.members, self.settings, now_ns, in_incident=bool(self._faults.open))
+        self.thresholds = self._timer.thresholds(self.settings)
+        self._compare_calls()
         if not self._schedule.is_due(watched, self.thresholds, bool(self._faults.open), now_ns):
             return None
         self._schedule.sampled(watched, now_ns)
