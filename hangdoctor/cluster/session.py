@@ -154,10 +154,13 @@ class ClusterSession:
 
     def _has_just_stood_still(self) -> bool:
         """The leader may be about to start an early round."""
-        if not self.node.status.standstill:
-            self._moving_s = self.clock.monotonic()
-            return False
-        return self.clock.monotonic() - self._moving_s < _EARLY_ROUND_WITHIN_S
+        return bool(self.node.status.standstill) and self.clock.monotonic() - self._moving_s < _EARLY_ROUND_WITHIN_S
+
+    @property
+    def expects_message(self) -> bool:
+        """A verdict takes several messages, and each of them waits for a tick."""
+        has_new_stop = STOPPED in self.node.status.standstill and self._has_just_stood_still()
+        return bool(self.open_round) or self.is_comparing_calls or has_new_stop
 
     def publish(self) -> None:
         membership, info = self.membership, self._node_info()
@@ -167,6 +170,7 @@ class ClusterSession:
             self.bus.publish(messages.heartbeat_topic(membership.attempt), _encode(heartbeat))
         if membership.is_primary_or_backup:
             self.bus.publish(messages.LEADER_TOPIC, _encode(self._leader_state(info)))
+        self._moving_s = self._moving_s if status.standstill else self.clock.monotonic()
         expects_round = self._has_just_stood_still() or status.alarm is Alarm.FAULT
         expects_verdict = self.open_round or self.answered_round > self.finished_round or expects_round
         is_hurried = self.is_comparing_calls or (expects_verdict and not self.fault_round)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from hangdoctor.monitor.endpoint import Status
 
 _TICK_S = 0.2
+_HURRIED_TICK_S = 0.05
 _SLOW_TICK_S = 0.8  # while every rank makes progress; no wait matters in its first second
 _LIGHT_TICKS = 2  # between two full slow ones; with more, a gap between two polls would be learned as a long step
 _STABLE_AFTER_S = 5.0
@@ -154,8 +155,10 @@ class Coordinator:
         jobs = self._registry.jobs
         is_stable = bool(jobs) and self._clock.monotonic() - self._registry.changed_s > _STABLE_AFTER_S
         is_quiet = is_stable and not self._clusters.active and all(j.has_all_progressed(tick_started_ns) for j in jobs)
+        is_hurried = any(cluster.session.expects_message for cluster in self._clusters.active.values())
+        tick_s = _SLOW_TICK_S if is_quiet else _HURRIED_TICK_S if is_hurried else _TICK_S
         # If this process was suspended, the job probably was too, so its silence proves nothing.
-        if was_suspended(self._clock, self._launcher.wait, _SLOW_TICK_S if is_quiet else _TICK_S, _SUSPENDED_AFTER_S):
+        if was_suspended(self._clock, self._launcher.wait, tick_s, _SUSPENDED_AFTER_S):
             for job in jobs:
                 job.target.restart_clock()
         if not is_quiet or self._status or self._launcher.command_has_ended:
