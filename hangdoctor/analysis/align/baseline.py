@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import takewhile
+from operator import attrgetter
 
 from hangdoctor.analysis.align.exits import is_communication_error
 from hangdoctor.analysis.align.rank import Rank
@@ -12,6 +13,8 @@ from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.operations import Operation, SetupCall
 
 Token = Callable[[Rank, Operation], Hashable]
+"""It may use only the `_token_fields` of the operation."""
+_token_fields = attrgetter("name", "site", "group", "peer", "tag")
 
 _GAVE_UP = ("TimeoutError", "Empty", "EOFError", "BrokenPipeError", "ConnectionResetError")
 _REPEATS = 3
@@ -73,8 +76,11 @@ def keeps_own_order(rank: Rank, operation: Operation, token: Token = own_step_to
     if has_gap_before(rank, operation):
         return None
     history = [*before(rank, operation), operation]
+    calls = list(map(_token_fields, history))
     numbers: dict[Hashable, int] = {}
-    at, keeps = _last_turn(tuple([numbers.setdefault(token(rank, op), len(numbers)) for op in history]))
+    distinct = dict(zip(calls, history, strict=True))
+    by_call = {call: numbers.setdefault(token(rank, op), len(numbers)) for call, op in distinct.items()}
+    at, keeps = _last_turn(tuple(map(by_call.__getitem__, calls)))
     # A pipeline's schedule changes its order all the time.
     return None if history[at] is not operation and history[at].counted_apart else keeps
 

@@ -40,6 +40,7 @@ _Count = Annotated[int, msgspec.Meta(ge=-1, le=(1 << 63) - 1)]
 _MAX_FRAMES = 48
 _FOLLOWERS = 7
 _CHUNK = 64
+_BUFFER_BYTES = 1 << 16  # with more, malloc gives the memory back after each file, and takes page faults for the next
 _NUMBERS = ("record_id", "collective_seq_id", "p2p_seq_id", "time_created_ns")
 MAX_RANKS = 1 << 20
 
@@ -163,7 +164,7 @@ class _PlainData(pickle.Unpickler):
 def _load(content: bytes, encoding: str) -> object:
     try:
         if content.startswith(b"\x80"):  # with a buffer to peek into, unpickling is four times as fast
-            return _PlainData(io.BufferedReader(io.BytesIO(content), 1 << 20)).load()
+            return _PlainData(io.BufferedReader(io.BytesIO(content), _BUFFER_BYTES)).load()
         text = content.decode(encoding, errors="replace")
         return json.loads(text[text.find("{") : text.rfind("}") + 1])  # pasted JSON may be in a Markdown code block
     except InputError:
@@ -192,11 +193,17 @@ def _members(ranks: str | tuple[int, ...]) -> Sequence[int]:
     return range(len(members)) if members == [*range(len(members))] else tuple(members)
 
 
+def _own_keys(entries: list[dict[str, Any]], *names: str) -> list[str]:
+    """The entries share their keys, and a lookup with that very string need not compare the text."""
+    own = {key: key for entry in entries[:1] for key in entry}
+    return [own.get(name, name) for name in names]
+
+
 class _Calls:
     def __init__(self, entries: list[dict[str, Any]]) -> None:
         shapes = dict(zip(map(len, entries), entries, strict=True)).values()  # an entry may lack its frames
         fields = [field for field in _Described.__struct_fields__ if all(field in entry for entry in shapes)]
-        self._described = itemgetter("profiling_name", *fields)
+        self._described = itemgetter(*_own_keys(entries, "profiling_name", *fields))
         self._followers: defaultdict[int, list[tuple[object, int]]] = defaultdict(list)
         self.has_untracked = False
         self.known: dict[RecorderCall, int] = {}
@@ -242,8 +249,8 @@ class _Calls:
             yield place
 
 
-def _flags(entries: list[dict[str, Any]], has_untracked: bool) -> bytearray:
-    flags = bytearray([(e.get("retired") is True) + COMPLETED * (e.get("state") == "completed") for e in entries])
+def _flags(entries: list[dict[str, Any]], has_untracked: bool, retired: str, state: str) -> bytearray:
+    flags = bytearray([(e.get(retired) is True) + COMPLETED * (e.get(state) == "completed") for e in entries])
     for at, entry in enumerate(entries if has_untracked else ()):
         if completed_ns := entry.get("time_discovered_completed_ns"):
             flags[at] |= _AT_ONCE * (completed_ns - entry.get("time_created_ns", 0) < AT_ONCE_NS)
@@ -261,13 +268,14 @@ def _take_chunks(entries: list[Any]) -> Iterator[list[dict[str, Any]]]:
 def _condense(given: _Dump) -> Dump:
     entries = given.entries or []
     calls, kinds, flags = _Calls(entries), array("q"), bytearray()
-    numbers = {field: array("q") for field in _NUMBERS}
+    numbers = {field: array("q") for field in _own_keys(entries, *_NUMBERS)}
+    flag_keys = _own_keys(entries, "retired", "state")
     present = {field for field in _NUMBERS if entries and field in entries[0]}
     for chunk in _take_chunks(entries):
         kinds.fromlist([*calls.places(chunk, kinds[-1] if kinds else -1)])
         for field, column in numbers.items():
             column.fromlist([*map(itemgetter(field), chunk)] if field in present else [0] * len(chunk))
-        flags += _flags(chunk, calls.has_untracked)
+        flags += _flags(chunk, calls.has_untracked, *flag_keys)
     records, seqs, p2p_seqs, times = numbers.values()
     known = list(calls.known)
     by_last_use = (known[kind] for kind in reversed(dict.fromkeys(reversed(kinds))))
