@@ -61,7 +61,7 @@ def _within_one_job(workload: str, effort: Effort) -> tuple[list[Window], Figure
         idle_marks_ns = sum(rank["in_marks_ns"] for rank in jobs["recorder"].call("run", steps))
     with running("Steps", 2, ["watched"], workload=workload, lottery=True) as jobs:
         job = jobs["watched"]
-        steps_in(job, WINDOW_S)
+        job.call("run", 2 * steps_in(job, WINDOW_S))  # the coordinator polls faster while a job is starting
         windows = [window(job, steps) for _ in range(effort.times(6))]
         windows = [w._replace(in_marks_ns=w.in_marks_ns - idle_marks_ns) for w in windows]
         # Apart, because the agent's thread has more to copy for a call that passed no tap.
@@ -105,7 +105,7 @@ def _measure(workload: str, title: str, limit: float, effort: Effort) -> list[Ro
 
 
 def measure_decode(effort: Effort) -> list[Row]:
-    return _measure("decode", "Decode loop", 0.7, effort)
+    return _measure("decode", "Decode loop", 0.5, effort)
 
 
 def measure_ddp(effort: Effort) -> list[Row]:
