@@ -11,6 +11,7 @@ from setuptools.command.build_py import build_py
 HOOK = "hangdoctor.pth"
 LAYOUT = "hangdoctor/journal/layout.py"
 LAYOUT_GENERATOR = "hangdoctor/journal/native/generate_layout.py"
+FEWER_PAGES = ("-fno-jump-tables", "-fno-plt")  # each is one more page that a call with cold caches would touch
 
 
 class BuildWithHook(build_py):
@@ -46,8 +47,7 @@ def library(name: str, folders: str, *link_flags: str) -> Extension:
         name,
         sources=sources,
         depends=[*headers, LAYOUT, LAYOUT_GENERATOR],
-        # A jump table is one more page that each call would touch.
-        extra_compile_args=["-std=gnu11", "-O2", "-fno-jump-tables", "-fvisibility=hidden", "-Wall", "-Wextra"],
+        extra_compile_args=[*FEWER_PAGES, "-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"],
         extra_link_args=list(link_flags),
         libraries=["pthread", "dl"],
     )

@@ -4,7 +4,7 @@ import os
 import random
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -79,11 +79,13 @@ class Lottery:
     """Sends one call in four past its tap, and compares what the two kinds take where the job makes them.
 
     That shows what a tap adds, net of the caches that it warms for torch. Every rank draws the same lots.
+    A tapped call right after an untapped one is not timed: it finds that torch's counter has skipped, and asks torch.
     """
 
     def __init__(self, untapped: Methods, tapped: Methods) -> None:
         self.is_on = True  # whether calls are tapped while no lots are drawn
-        self.is_drawing, self._uses_tap, self._lots = False, True, random.Random(0)
+        self.is_drawing, self._lots, self._calls = False, random.Random(0), Counter[str]()
+        self._used_tap = self._uses_tap = True
         self._spent_ns: dict[tuple[str, bool], list[int]] = defaultdict(list)
         pairs = {key: [chosen[key].__get__(None, key[0]) for chosen in (untapped, tapped)] for key in tapped}
         install({key: self._timed(key[1], *pair) for key, pair in pairs.items()})
@@ -93,10 +95,13 @@ class Lottery:
             if not self.is_drawing:
                 return (tapped if self.is_on else plain)(*arguments, **keywords)
             if name != "wait":  # a wait goes the way of its operation
-                self._uses_tap = self._lots.random() < 0.75
+                self._used_tap, self._uses_tap = self._uses_tap, self._lots.random() < 0.75
             method, began_ns = tapped if self._uses_tap else plain, time.thread_time_ns()
             result = method(*arguments, **keywords)
-            self._spent_ns[name, self._uses_tap].append(time.thread_time_ns() - began_ns)
+            spent_ns = time.thread_time_ns() - began_ns
+            self._calls[name] += 1
+            if self._used_tap or not self._uses_tap:
+                self._spent_ns[name, self._uses_tap].append(spent_ns)
             return result
 
         return timed
@@ -104,8 +109,9 @@ class Lottery:
     def take_added_ns(self) -> float:
         """If every call since the last time had been tapped."""
         spent, self._spent_ns = self._spent_ns, defaultdict(list)
-        pairs = [(spent[name, True], spent[name, False]) for name in {name for name, _ in spent}]
-        return sum((_trimmed_mean(on) - _trimmed_mean(off)) * len(on + off) for on, off in pairs if on and off)
+        calls, self._calls = self._calls, Counter()
+        kinds = [(spent[name, True], spent[name, False], count) for name, count in calls.items()]
+        return sum((_trimmed_mean(on) - _trimmed_mean(off)) * count for on, off, count in kinds if on and off)
 
 
 def _trimmed_mean(values: list[int]) -> float:

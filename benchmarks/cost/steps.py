@@ -65,7 +65,7 @@ def _within_one_job(workload: str, effort: Effort) -> tuple[list[Window], Figure
         windows = [window(job, steps) for _ in range(effort.times(6))]
         windows = [w._replace(in_marks_ns=w.in_marks_ns - idle_marks_ns) for w in windows]
         # Apart, because the agent's thread has more to copy for a call that passed no tap.
-        windows = [w._replace(in_taps_ns=steps * sum(job.call("taps_ns_a_step", steps // 3 + 1))) for w in windows]
+        windows = [w._replace(in_taps_ns=steps * sum(job.call("taps_ns_a_step", steps))) for w in windows]
         return windows, _step_by_step(job, effort.times(4 * steps))
 
 

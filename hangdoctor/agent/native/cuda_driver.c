@@ -43,7 +43,7 @@ static bool driver_is_in_use(void) {
 }
 
 /* The two calls of the driver only read what this thread has selected. A pending exception is kept. */
-bool find_current_stream(struct current_stream *found) {
+HOT bool find_current_stream(struct current_stream *found) {
     if (!driver_is_in_use() || persistent.cuda.driver.get_context(&found->context) || !found->context ||
         persistent.cuda.driver.get_device(&found->device))
         return false;

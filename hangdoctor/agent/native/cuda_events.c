@@ -122,7 +122,7 @@ static bool record(struct stream *stream, CUevent *event, const struct current_s
     return may_record && !result;
 }
 
-bool record_cuda_event(unsigned kind, uint64_t call_ns, int device) {
+HOT bool record_cuda_event(unsigned kind, uint64_t call_ns, int device) {
     struct current_stream current;
     if (!journal_is_grown() || capture_is_open() || !find_current_stream(&current)) return false;
     int slot = (device < 0 || device == current.device) && start_polling() ? slot_of_stream(&current) : -1;

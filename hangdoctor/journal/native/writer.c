@@ -77,7 +77,7 @@ uint64_t *journal_posted(unsigned ring) {
     return ring == RING_TRANSFERS ? &journal->transfers_posted.count : &journal->header.posted[ring];
 }
 
-bool journal_post(unsigned ring, const char *bytes, size_t size) {
+HOT bool journal_post(unsigned ring, const char *bytes, size_t size) {
     static const struct {
         size_t at, slot_size, slots;
     } rings[] = {RING(identity), RING(exceptions), RING(setup),    RING(phases),
