@@ -113,6 +113,12 @@ class Registry:
             return True
 
     def refresh(self, listing: FolderListing, settings: Settings) -> None:
+        # Opening a journal can take seconds. A rank that started meanwhile may be part of what the others now show.
+        if self._update(listing, settings) and listing.refresh().has_changed:
+            self._update(listing, settings)
+
+    def _update(self, listing: FolderListing, settings: Settings) -> bool:
+        """Returns whether a process has started, ended or changed its identity."""
         names, traces = listing.ending_in(storage.JOURNAL), listing.ending_in(TRACE_SUFFIX)
         changed = names != self._names
         if new := names - self._names:
@@ -131,6 +137,7 @@ class Registry:
         if changed:
             self.changed_s = self._clock.monotonic()
             self._regroup()
+        return changed
 
     def _poll_oom_kills(self) -> None:
         for oom in {tracked.oom for tracked in self.processes.values() if tracked.oom and not tracked.has_ended}:
