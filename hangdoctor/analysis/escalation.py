@@ -70,8 +70,7 @@ def suspects_by_nccl_counters(snapshot: Snapshot, findings: list[Finding]) -> li
 
 def _has_barely_sampled_thread(process: Process) -> bool:
     """`still_running` tells only of the thread that makes the calls, which may be waiting for a busy one."""
-    busy = {each.tid for each in process.activities if each.kind == "computing" and each.at_ns >= process.measured_ns}
-    stacks = (stack for stack in process.stacks if not stack.is_main and stack.tid and stack.tid in busy)
+    stacks = (stack for stack in process.stacks if not stack.is_main and process.is_computing(stack.tid))
     return any(not stack.visits and len(stack.earlier) + 1 < SAMPLES_OF_A_SPIN for stack in stacks)
 
 

@@ -195,6 +195,11 @@ class Process(Struct, omit_defaults=True):
         calls: list[Operation | SetupCall] = [*self.operations, *self.setup_calls]
         return sorted(calls, key=lambda call: call.entered_ns)
 
+    def is_computing(self, tid: int | None) -> bool:
+        """That thread kept a core busy at the latest measurement."""
+        latest = (each for each in self.activities if each.kind == "computing" and each.at_ns >= self.measured_ns)
+        return bool(tid) and any(each.tid == tid for each in latest)
+
     def tid_of(self, stack: Stack | None) -> int | None:
         """With no stack, the main thread's. After a fork, Python may still give that thread the parent's id."""
         return self.pid if stack is None or stack.is_main else stack.tid

@@ -143,11 +143,8 @@ def _compiling(subject: Subject) -> Fact | None:
 
 def _waits_for_a_core(subject: Subject) -> bool:
     """On a loaded host, a thread that never sleeps still uses little CPU time."""
-    process, thread = subject.process, subject.thread
-    computing = [
-        each.tid for each in process.activities if each.kind == "computing" and each.at_ns >= process.measured_ns
-    ]
-    return thread is not None and thread.state == "R" and thread.tid in computing
+    thread = subject.thread
+    return thread is not None and thread.state == "R" and subject.process.is_computing(thread.tid)
 
 
 def _running(subject: Subject) -> Fact | None:
