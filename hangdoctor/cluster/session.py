@@ -18,7 +18,7 @@ from hangdoctor.model.nodes import Launch
 from hangdoctor.model.snapshot import Snapshot
 
 FLUSH_TIMEOUT_S = 3.0
-_EARLY_ROUND_WITHIN_S = 4.0
+_HURRY_S = 4.0
 LAST_CHECKS_S = 3.0
 """How long the end of a healthy job may wait for the nodes to compare their last operations."""
 
@@ -51,13 +51,15 @@ class ClusterSession:
         """These three are what this node tells the others while it leads."""
         self.is_round_wanted = False
         """A survey or the digests have shown a fault, which only a round can confirm."""
+        self.expects_message = False
+        """The coordinator should tick faster: a verdict takes several messages, and each waits for a tick."""
         self.left_s: float | None = None
         self.group_created_s = clock.monotonic()
         """When this node's ranks got their first process group, or when the session began."""
         self._is_starting = node.launch.is_starting
         self._listener: ProbeListener | None = None
         self._last_published: object = None
-        self._moving_s = clock.monotonic()
+        self._began_s: dict[str, float] = {}
 
     @property
     def _ended_without_fault(self) -> bool:
@@ -152,15 +154,22 @@ class ClusterSession:
         answered_round = other.open_round if other and declines_round else self.answered_round
         return Heartbeat(info, self.node.status, answered_round, self.read_verdict_round, self.node.digests)
 
-    def _has_just_stood_still(self) -> bool:
-        """The leader may be about to start an early round."""
-        return bool(self.node.status.standstill) and self.clock.monotonic() - self._moving_s < _EARLY_ROUND_WITHIN_S
+    def _has_just_begun(self, state: str, holds: object) -> bool:
+        now_s = self.clock.monotonic()
+        if not holds:
+            self._began_s.pop(state, None)
+        return bool(holds) and now_s - self._began_s.setdefault(state, now_s) < _HURRY_S
 
-    @property
-    def expects_message(self) -> bool:
-        """A verdict takes several messages, and each of them waits for a tick."""
-        has_new_stop = STOPPED in self.node.status.standstill and self._has_just_stood_still()
-        return bool(self.open_round) or self.is_comparing_calls or has_new_stop
+    def _set_polling_rate(self) -> None:
+        status = self.node.status
+        has_new_stop = self._has_just_begun("stop", STOPPED in status.standstill)
+        may_start_round = self._has_just_begun("standstill", self.membership.is_primary_or_backup and status.standstill)
+        is_in_round = self.open_round or self.answered_round > self.finished_round
+        expects_verdict = is_in_round or status.alarm is Alarm.FAULT or has_new_stop or may_start_round
+        is_hurried = self.is_comparing_calls or (expects_verdict and not self.fault_round)
+        self.bus.period_s = self.rendezvous.period_s / (2 if is_hurried else 1)
+        has_new_exchange = self._has_just_begun("exchange", self.open_round or self.is_comparing_calls)
+        self.expects_message = has_new_stop or has_new_exchange
 
     def publish(self) -> None:
         membership, info = self.membership, self._node_info()
@@ -170,11 +179,7 @@ class ClusterSession:
             self.bus.publish(messages.heartbeat_topic(membership.attempt), _encode(heartbeat))
         if membership.is_primary_or_backup:
             self.bus.publish(messages.LEADER_TOPIC, _encode(self._leader_state(info)))
-        self._moving_s = self._moving_s if status.standstill else self.clock.monotonic()
-        expects_round = self._has_just_stood_still() or status.alarm is Alarm.FAULT
-        expects_verdict = self.open_round or self.answered_round > self.finished_round or expects_round
-        is_hurried = self.is_comparing_calls or (expects_verdict and not self.fault_round)
-        self.bus.period_s = self.rendezvous.period_s / (2 if is_hurried else 1)
+        self._set_polling_rate()
         open_round = self.open_round and self.open_round.number
         rounds = heartbeat.answered_round, open_round, self.finished_round, self.read_verdict_round
         comparison = self.range_request, self.has_compared_last, status.has_ended

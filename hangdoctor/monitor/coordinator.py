@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _TICK_S = 0.2
 _HURRIED_TICK_S = 0.05
 _SLOW_TICK_S = 0.8  # while every rank makes progress; no wait matters in its first second
-_LIGHT_TICKS = 2  # between two full slow ones; with more, a gap between two polls would be learned as a long step
+_LIGHT_TICKS = 2  # between two full slow ones
 _STABLE_AFTER_S = 5.0
 _SUSPENDED_AFTER_S = 2.0
 
@@ -114,11 +114,12 @@ class Coordinator:
 
     def _tick(self) -> None:
         listing = self._listing.refresh()
-        if self._light_ticks_left and self._registry.have_jobs_only_progressed(listing):
+        self._held_exits.refresh(listing, self._registry.processes)
+        may_be_light = self._light_ticks_left and not self._held_exits.waiting
+        if may_be_light and self._registry.have_jobs_only_progressed(listing):
             self._light_ticks_left -= 1
             return
         self._light_ticks_left = _LIGHT_TICKS
-        self._held_exits.refresh(listing, self._registry.processes)
         self._registry.refresh(listing, self._responder.settings)
         self._update_settings()
         options = self._responder.settings

@@ -9,10 +9,14 @@ from support.simulated_cluster import SimulatedCluster
 from hangdoctor.cluster.messages import STOPPED, NodeStatus
 
 
-@pytest.mark.parametrize(("standstill", "ticks_faster"), [((7,), False), ((STOPPED, 7), True)])
-def test_node_hurries_only_at_the_start_of_a_standstill(tmp_path, standstill, ticks_faster):
+@pytest.mark.parametrize(
+    ("number", "standstill", "polls", "ticks_faster"),
+    [(0, (7,), 2, False), (1, (7,), 1, False), (1, (STOPPED, 7), 2, True)],
+    ids=["leader waits", "follower waits", "follower has a stopped rank"],
+)
+def test_node_hurries_only_when_a_round_may_follow(tmp_path, number, standstill, polls, ticks_faster):
     with closing(SimulatedCluster(tmp_path)) as cluster:
-        _, node = cluster.launch("absent")
+        node = cluster.launch("absent", dp=3)[number]
         session, usual_s = node.session, node.session.rendezvous.period_s
         session.clock = clock = FakeClock()
 
@@ -22,6 +26,6 @@ def test_node_hurries_only_at_the_start_of_a_standstill(tmp_path, standstill, ti
 
         assert rates() == (usual_s, False)
         node.status = NodeStatus(standstill=standstill)
-        assert rates() == (usual_s / 2, ticks_faster)
+        assert rates() == (usual_s / polls, ticks_faster)
         clock.sleep(10)
         assert rates() == (usual_s, False)

@@ -13,11 +13,12 @@ from hangdoctor.model.diagnosis import Diagnosis
 from hangdoctor.model.operations import Group, Operation
 from hangdoctor.model.progress import Progress
 from hangdoctor.model.snapshot import Ending, Phase, Process, Snapshot, Thresholds
-from hangdoctor.monitor.faults import OpenFault
+from hangdoctor.monitor.faults import OpenFault, ReportedFaults
 from hangdoctor.monitor.settings import Settings
 from hangdoctor.monitor.stragglers import StragglerTracker
 from hangdoctor.monitor.targets.job.recovery import has_finished_since, has_recovered
 from hangdoctor.monitor.targets.job.sampling import SamplingSchedule
+from hangdoctor.monitor.targets.job.target import JobTarget
 from hangdoctor.monitor.targets.job.wait_timer import WaitTimer
 
 
@@ -179,3 +180,21 @@ def test_straggler_is_named_once_and_only_after_a_whole_window():
         if finding := tracker.observe(Diagnosis(state="healthy", findings=findings), second, window_s=10):
             named.append((second, finding.culprits))
     assert named == [(27, [2])]
+
+
+@dataclass(eq=False)
+class BusyEngine(FakeProcess):
+    def has_only_progressed(self):
+        return True
+
+
+def test_steps_between_two_full_ticks_are_not_learned_as_one_long_step():
+    clock, engine = FakeClock(), BusyEngine()
+    target = JobTarget({engine: "engine"}, ReportedFaults(), clock, print)
+    target._schedule.is_due = lambda *_: False
+    began_ns, step_ns = clock.time_ns(), 2_200_000_000
+    for tick in range(200):
+        clock.sleep(0.8)
+        engine.advanced_ns = engine.pending_since_ns = clock.time_ns() - (clock.time_ns() - began_ns) % step_ns
+        assert target.has_only_progressed() if tick % 3 else target.sample() is None
+    assert target.thresholds.progress_s == 15

@@ -180,6 +180,7 @@ class JobTarget(Target):
         is_excused = now_ns - self._timer.progress_from_ns < _EXCUSE_FOLLOWED_NS
         if has_long_wait or is_excused or not all(process.has_only_progressed() for process in watched):
             return False
+        self._timer.learn_from_progress(watched)
         self._compare_calls()
         return not self._schedule.has_differing_calls
 

@@ -51,14 +51,20 @@ class WaitTimer:
             if was_stopped or holds_work_up(process.phases, pending, is_engine, thresholds, now_ns):
                 self.progress_from_ns = now_ns
         self._paused, self._stopped = paused, stopped
-        self._learn(live, [process for process in live if members[process] == "rank"], now_ns, in_incident)
+        self.learn_from_progress(live, in_incident)
+        self._learn_from_waits(live, [process for process in live if members[process] == "rank"], now_ns, in_incident)
 
-    def _learn(self, live: list[TrackedProcess], ranks: list[TrackedProcess], now_ns: int, in_incident: bool) -> None:
+    def learn_from_progress(self, live: list[TrackedProcess], in_incident: bool = False) -> None:
+        """Call this at every poll, or several steps are taken for one long one."""
         advanced_ns = max((process.advanced_ns for process in live), default=0)
         pending_since_ns = min(filter(None, (process.pending_since_ns for process in live)), default=0)
         self._progress.observe_progress(
             advanced_ns, pending_since_ns, max(self.counting_from_ns, self.progress_from_ns), in_incident
         )
+
+    def _learn_from_waits(
+        self, live: list[TrackedProcess], ranks: list[TrackedProcess], now_ns: int, in_incident: bool
+    ) -> None:
         excused_ns = max([self.counting_from_ns, *(rank.excused_ns for rank in ranks)])
         waiting_since_ns = {since for process in live for since in process.waiting_since_ns}
         self.call_sites.observe(waiting_since_ns, now_ns, excused_ns, in_incident)
