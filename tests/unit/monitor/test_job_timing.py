@@ -39,7 +39,7 @@ class FakeProcess:
         return "a signal" if self.is_stopped else None
 
 
-def sample_times(seconds, stops_at=None, suspect_from=None, in_incident=False):
+def sample_times(seconds, stops_at=None, suspect_from=None, in_incident=False, tail_covers_s=60):
     """Of a job that makes progress until `stops_at`, with the default threshold of 15 s and a tick of 0.2 s."""
     clock, schedule, process, times = FakeClock(), SamplingSchedule(), FakeProcess(), []
     while (now_s := clock.monotonic()) < seconds:
@@ -49,6 +49,9 @@ def sample_times(seconds, stops_at=None, suspect_from=None, in_incident=False):
             schedule.suspect_since_ns = clock.time_ns()
         if schedule.is_due([process], Thresholds(), in_incident, clock.time_ns()):
             schedule.sampled([process], clock.time_ns())
+            oldest = Operation("all_reduce", 1, 1, "finished", clock.time_ns() - tail_covers_s * 10**9)
+            tails = Snapshot([Process(1, 0, role="rank", rank=0, operations=[oldest])])
+            schedule.note_coverage(tails, clock.time_ns())
             times.append(now_s)
         clock.sleep(0.2)
     return times
@@ -56,6 +59,11 @@ def sample_times(seconds, stops_at=None, suspect_from=None, in_incident=False):
 
 def test_job_that_makes_progress_is_sampled_once_in_two_thresholds():
     assert sample_times(100) == [0, 30, 60, 90]
+
+
+def test_only_a_fast_loop_is_sampled_less_often_as_it_ages():
+    assert sample_times(220, tail_covers_s=1) == [0, 30, 60, 90, 150, 210]
+    assert sample_times(160, tail_covers_s=20) == [0, 30, 60, 90, 120, 150]
 
 
 def test_wait_is_sampled_after_one_second_and_then_every_two():

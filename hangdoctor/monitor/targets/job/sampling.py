@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hangdoctor.model.snapshot import Thresholds
+from hangdoctor.model.snapshot import Snapshot, Thresholds
 from hangdoctor.monitor.tracked_process import TrackedProcess
 
 FIRST_SAMPLE_NS = 1_000_000_000  # into a wait; enough for a mismatch, and too short for any other fault
@@ -12,6 +12,7 @@ _WAITING_INTERVAL_S = 2.0
 _WAITING_INTERVAL_WITHOUT_RECORDER_S = 1.0
 _WORKING_INTERVAL_S = 1.0
 _MIN_ROUTINE_INTERVAL_S = 5.0  # of a job that makes progress, for a mismatch that the call log cannot show
+_SPOT_CHECK_COVERS_NS, _SPOT_CHECKS_AT_FULL_RATE = 5_000_000_000, 4
 _SAMPLES_PER_THRESHOLD = 5
 _FAST_AFTER_THRESHOLD_S = 3.0
 
@@ -25,10 +26,16 @@ class SamplingSchedule:
         self.has_differing_calls = False
         """The call logs show a mismatch that has not been reported."""
         self.may_confirm_early = False
-        self._sampled_ns = 0
+        self._sampled_ns = self._spot_checks = 0
 
     def sampled(self, watched: Sequence[TrackedProcess], now_ns: int) -> None:
         self._sampled_ns, self.ended_at_last_sample = now_ns, sum(process.has_ended for process in watched)
+
+    def note_coverage(self, tails: Snapshot, now_ns: int) -> None:
+        """In a fast loop a sample sees few of the calls since the last one, so taking it less often loses little."""
+        oldest_ns = min((op.entered_ns for rank in tails.ranks for op in rank.operations[:1]), default=0)
+        is_spot_check = now_ns - oldest_ns < _SPOT_CHECK_COVERS_NS and not self.suspect_since_ns
+        self._spot_checks = self._spot_checks + 1 if is_spot_check else 0
 
     def is_due(self, watched: Sequence[TrackedProcess], thresholds: Thresholds, in_incident: bool, now_ns: int) -> bool:
         elapsed_s = (now_ns - self._sampled_ns) / 1e9
@@ -50,7 +57,8 @@ class SamplingSchedule:
         wait_starts_ns += [process.pending_since_ns for process in watched if process.pending_since_ns]
         first_samples_ns = [ns + FIRST_SAMPLE_NS for ns in wait_starts_ns if now_ns - ns >= FIRST_SAMPLE_NS]
         if not first_samples_ns:
-            return elapsed_s >= max(_MIN_ROUTINE_INTERVAL_S, 2 * threshold_s)
+            interval_s = max(_MIN_ROUTINE_INTERVAL_S, 2 * threshold_s)
+            return elapsed_s >= interval_s * (2 if self._spot_checks >= _SPOT_CHECKS_AT_FULL_RATE else 1)
         if max(first_samples_ns) > self._sampled_ns:
             return elapsed_s >= _FAST_INTERVAL_S
         if any(process.lacks_recorder for process in watched):

@@ -197,6 +197,7 @@ class JobTarget(Target):
         self._builder = builder = self._new_builder(kept=self.call_logs.found)
         snapshot, diagnosis = self._diagnose_sample(builder, now_ns)
         self._latest = snapshot
+        self._schedule.note_coverage(snapshot, now_ns)
         self._forget_settled_calls(diagnosis)
         is_suspect, ended = bool(self._schedule.suspect_since_ns), ended_ranks(snapshot)
         if remark := self._background_waits.observe(diagnosis, self.thresholds.stall_after_s):
