@@ -116,7 +116,7 @@ class Coordinator:
         listing = self._listing.refresh()
         self._held_exits.refresh(listing, self._registry.processes)
         may_be_light = self._light_ticks_left and not self._held_exits.waiting
-        if may_be_light and self._registry.have_jobs_only_progressed(listing):
+        if may_be_light and self._registry.poll_lightly(listing):
             self._light_ticks_left -= 1
             return
         self._light_ticks_left = _LIGHT_TICKS
@@ -162,7 +162,8 @@ class Coordinator:
         if was_suspended(self._clock, self._launcher.wait, tick_s, _SUSPENDED_AFTER_S):
             for job in jobs:
                 job.target.restart_clock()
-        if not is_quiet or self._status or self._launcher.command_has_ended:
+        needs_full_tick = not is_quiet or self._status or self._launcher.command_has_ended
+        if needs_full_tick:
             self._light_ticks_left = 0
 
     def _release_launcher(self) -> None:

@@ -143,11 +143,11 @@ class Registry:
         for oom in {tracked.oom for tracked in self.processes.values() if tracked.oom and not tracked.has_ended}:
             oom.poll()
 
-    def have_jobs_only_progressed(self, listing: FolderListing) -> bool:
+    def poll_lightly(self, listing: FolderListing) -> bool:
         """A cheaper `refresh`, which leaves out the helper processes. If it returns False, call `refresh`."""
         self._poll_oom_kills()
         with contextlib.suppress(InputError, OSError):  # `refresh` reports it
-            return not listing.has_changed and all(job.target.has_only_progressed() for job in self.jobs)
+            return not listing.has_changed and all(job.target.poll_lightly() for job in self.jobs)
         return False
 
     def _adopt_traces(self, names: frozenset[str]) -> bool:

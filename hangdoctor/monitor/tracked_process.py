@@ -161,7 +161,7 @@ class TrackedProcess:
             self._waits_are_stale = True
         return has_moved
 
-    def has_only_progressed(self) -> bool:
+    def poll_lightly(self) -> bool:
         """A cheaper `poll`, which reads no phases or waits. If it returns False, call `poll`."""
         before, header = self.header, self.file.header()
         if self.exit.ending() or self.is_traced or not before.grown or _setup_counts(header) != _setup_counts(before):

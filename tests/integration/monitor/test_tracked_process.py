@@ -48,16 +48,16 @@ def test_light_poll_follows_progress_and_loses_no_phase(start):
     job = start(job, 1, launcher=None, run=None).settle()
     (journal,) = job.journals.glob(f"{job.process.pid}-*.journal")
     process = TrackedProcess(journal, SYSTEM_CLOCK)
-    assert not process.has_only_progressed()
+    assert not process.poll_lightly()
     before_ns = process.progressed_ns
     os.kill(job.process.pid, signal.SIGUSR1)
-    job.wait_for(process.has_only_progressed)
+    job.wait_for(process.poll_lightly)
     assert process.progressed_ns > before_ns
     process.poll(may_be_traced=False)
     assert [phase.name for phase in process.phases] == ["save"]
     os.kill(job.process.pid, signal.SIGUSR1)
     job.wait_for(process.exit.ending)
-    assert not process.has_only_progressed()  # its last step must not hide its end
+    assert not process.poll_lightly()  # its last step must not hide its end
     process.discard(keep_files=True)
 
 

@@ -192,7 +192,7 @@ def test_straggler_is_named_once_and_only_after_a_whole_window():
 
 @dataclass(eq=False)
 class BusyEngine(FakeProcess):
-    def has_only_progressed(self):
+    def poll_lightly(self):
         return True
 
 
@@ -204,5 +204,5 @@ def test_steps_between_two_full_ticks_are_not_learned_as_one_long_step():
     for tick in range(200):
         clock.sleep(0.8)
         engine.advanced_ns = engine.pending_since_ns = clock.time_ns() - (clock.time_ns() - began_ns) % step_ns
-        assert target.has_only_progressed() if tick % 3 else target.sample() is None
+        assert target.poll_lightly() if tick % 3 else target.sample() is None
     assert target.thresholds.progress_s == 15

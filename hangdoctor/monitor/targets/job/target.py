@@ -171,14 +171,14 @@ class JobTarget(Target):
         if self.call_logs.compare(self.ranks, self.spans_nodes, self._clock.monotonic()):
             self._schedule.has_differing_calls, self._collections_with_kept_calls = True, 0
 
-    def has_only_progressed(self) -> bool:
-        """Reads each process's counters and digests. If they show nothing but progress, `sample` can be put off."""
+    def poll_lightly(self) -> bool:
+        """Reads each process's counters and digests. True if they show only progress, so `sample` can wait."""
         now_ns, watched = self._clock.time_ns(), self.watched
         # A wait or an excuse is timed by the polls that see it.
         waits_ns = (since_ns for process in watched for since_ns in process.waiting_since_ns)
         has_long_wait = any(self._polled_ns - since_ns >= FIRST_SAMPLE_NS for since_ns in waits_ns)
         is_excused = now_ns - self._timer.progress_from_ns < _EXCUSE_FOLLOWED_NS
-        if has_long_wait or is_excused or not all(process.has_only_progressed() for process in watched):
+        if has_long_wait or is_excused or not all(process.poll_lightly() for process in watched):
             return False
         self._timer.learn_from_progress(watched)
         self._compare_calls()
