@@ -33,7 +33,7 @@ def set_tensor_offsets(kind: type, body_at: int, sizes_at: int, summary_at: int,
     `checks` has the device types that may be read in place, each with the number of tensors to compare first.
     """
 
-def set_options_offsets(kind: type, root_at: int, reduce_op_at: int, /) -> None:
+def set_options_offsets(kind: type, root_at: int, reduce_op_at: int, async_at: int, /) -> None:
     """Offsets into the C++ object, or -1."""
 
 def find_symbol(library: bytes, name: str, /) -> int:

@@ -34,7 +34,7 @@ PyObject *hold_failed_exit(PyObject *module, PyObject *args);
 
 /* call_sites.c */
 /* `innermost` is a running frame, or NULL for the current one. */
-int site_of(PyFrameObject *innermost, uint32_t *site, uint32_t *digest);
+int site_of(PyFrameObject *innermost, struct call_site *site);
 void prefetch_frames(void);
 
 /* arguments.c */
@@ -46,6 +46,7 @@ struct signature {
 };
 struct arguments {
     PyObject *inputs, *outputs, *input_splits, *output_splits, *first_tensor;
+    bool is_synchronous;
 };
 int read_arguments(const struct signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
                    struct arguments *found, struct op *op);
@@ -80,7 +81,8 @@ enum in_place read_tensor_in_place(PyObject *tensor, struct plain_tensor *found)
 /* One disagreement turns in-place reads off for that device type. `shape` is a list or tuple of ints. */
 void check_in_place_read(const struct plain_tensor *plain, uint32_t dtype_text, PyObject *shape);
 PyObject *set_options_offsets(PyObject *module, PyObject *args);
-bool read_options_in_place(const struct signature *signature, PyObject *options, struct op *op); /* false if refused */
+/* False if refused. */
+bool read_options_in_place(const struct signature *signature, PyObject *options, struct op *op, bool *is_synchronous);
 
 /* stacks.c */
 PyObject *dump_stacks(PyObject *module, PyObject *args);
@@ -97,6 +99,9 @@ int open_op(struct op *op);
 struct op *op_returned(int slot, uint64_t id); /* NULL once it has been closed */
 void close_op(int slot, uint32_t flags);
 void attach_work(int slot, PyObject *work);
+/* For a Work that its caller waits for at once. That needs no weak reference, and no time for the wait. */
+static inline void attach_awaited_work(int slot, PyObject *work) { state.works[slot].work = work; }
+static inline bool is_awaited_at_once(int slot) { return state.works[slot].work && !state.works[slot].weak; }
 void block_batch(uint32_t batch, bool blocks);
 void attach_batch(uint32_t batch, PyObject *work);
 int next_slot_of_work(PyObject *work, int after);

@@ -91,7 +91,9 @@ HOT int read_arguments(const struct signature *signature, PyObject *const *args,
         case 'O': found->output_splits = args[i]; break;
         case 'p': failed = read_peer_or_tag(args[i], &op->peer); break;
         case 't': failed = read_peer_or_tag(args[i], &op->tag); break;
-        case 'v': failed = !read_options_in_place(signature, args[i], op) && read_option(signature, args[i], op); break;
+        case 'v':
+            failed = !read_options_in_place(signature, args[i], op, &found->is_synchronous) &&
+                     read_option(signature, args[i], op);
         }
         if (failed) return -1;
     }

@@ -132,18 +132,19 @@ static uint32_t count_frames(running_frame *frame, running_frame *last) {
     return count;
 }
 
-/* Returns NULL as find_site() does. */
-static COLD struct interned *learn_stack(running_frame *frame) {
+static COLD int learn_stack(running_frame *frame, struct call_site *site) {
     struct walk walk;
     walk.count = 0, walk.last = NULL, walk.is_whole = true;
     struct interned *found = find_site(frame, &walk);
-    if (!found || !walk.is_whole) return found;
+    if (!found) return PyErr_Occurred() ? report_internal_error(LOST_OPERATIONS) : 0;
+    *site = (struct call_site){found->id, found->digest, walk.count && walk.steps[0].code->kind == CODE_RUNTIME};
+    if (!walk.is_whole) return 0;
     uint32_t *callers_needed, frames = count_frames(frame, walk.last);
     hash_stack(frame, &callers_needed);
     if (frames > INNERMOST_FRAMES + *callers_needed) *callers_needed = frames - INNERMOST_FRAMES;
     uint64_t hash = hash_stack(frame, &callers_needed);
-    state.recent_stacks[hash % RECENT_STACKS] = (struct interned){hash, found->id, found->digest};
-    return found;
+    state.recent_stacks[hash % RECENT_STACKS] = (struct recent_stack){hash, *site};
+    return 0;
 }
 
 /* Python keeps a thread's frames side by side. Following their links would wait for one after another. */
@@ -151,15 +152,14 @@ HOT void prefetch_frames(void) {
     prefetch((void *)((uintptr_t)innermost_frame(PyThreadState_Get()) - INNERMOST_BYTES), INNERMOST_BYTES);
 }
 
-HOT int site_of(PyFrameObject *innermost, uint32_t *site, uint32_t *digest) {
+HOT int site_of(PyFrameObject *innermost, struct call_site *site) {
+    *site = (struct call_site){0};
     if (!journal_is_grown()) return 0;
     running_frame *frame = innermost ? frame_of_object(innermost) : innermost_frame(PyThreadState_Get());
     uint32_t *callers_needed;
     uint64_t hash = hash_stack(frame, &callers_needed);
-    const struct interned *found = &state.recent_stacks[hash % RECENT_STACKS];
-    if (found->hash != hash) found = learn_stack(frame);
-    if (!found) return PyErr_Occurred() ? report_internal_error(LOST_OPERATIONS) : 0;
-    *site = found->id;
-    *digest = found->digest;
+    const struct recent_stack *found = &state.recent_stacks[hash % RECENT_STACKS];
+    if (found->hash != hash) return learn_stack(frame, site);
+    *site = found->site;
     return 0;
 }

@@ -138,10 +138,11 @@ static void log_replayed_calls(PyObject *known, const uint64_t firsts[MAX_GRAPH_
 PyObject *begin_replay(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
                        PyObject *Py_UNUSED(keywords)) {
     struct op op = {.flags = OP_REPLAY | OP_BLOCKING, .peer = -1, .reduce_op = -1};
-    uint32_t digest;
+    struct call_site site;
     unsigned epoch = persistent.epoch;
     if (!count || !journal_is_grown()) Py_RETURN_NONE;
-    if (site_of(NULL, &op.site, &digest) || describe_caller(&op)) return NULL;
+    if (site_of(NULL, &site) || describe_caller(&op)) return NULL;
+    op.site = site.id;
     uint64_t firsts[MAX_GRAPH_SEQUENCES];
     PyObject *known = PyObject_GetAttrString(args[0], "_hangdoctor");
     if (!known) PyErr_Clear(); /* it was captured before the agent started */

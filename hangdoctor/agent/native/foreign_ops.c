@@ -12,14 +12,14 @@ PyObject *enter_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!is_group_slot(group_slot)) Py_RETURN_NONE;
     if (tensor != Py_None && is_traced_tensor(tensor)) Py_RETURN_NONE;
     struct arguments found = {.inputs = tensor};
-    uint32_t digest = 0;
+    struct call_site site;
     unsigned epoch = persistent.epoch;
     if (read_peer_or_tag(peer, &op.peer) || read_peer_or_tag(tag, &op.tag)) return NULL;
     if (!(op.name = intern_string(name))) record_loss(LOST_OPERATIONS);
     op.flags |= OP_BLOCKING;
-    if ((tensor != Py_None && store_shapes(&found, &op)) || site_of((PyFrameObject *)frame, &op.site, &digest) ||
-        describe_caller(&op))
+    if ((tensor != Py_None && store_shapes(&found, &op)) || site_of((PyFrameObject *)frame, &site) || describe_caller(&op))
         return NULL;
+    op.site = site.id;
     struct group *group = &journal->groups[group_slot];
     int device = group->flags & GROUP_ON_DEVICE ? device_of(tensor) : -1;
     int captured = PyErr_Occurred() ? -1 : capture_op(group_slot, &op);
@@ -29,7 +29,7 @@ PyObject *enter_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     int slot = open_op(&op);
     if (!(op.flags & OP_P2P)) group->issued = op.seq;
     if (!(op.flags & (OP_P2P | OP_MESSAGE))) {
-        group_digest_add(group, op.seq, digest);
+        group_digest_add(group, op.seq, site.digest);
         call_log_add(group, &op);
     }
     if (slot >= 0 && group->flags & GROUP_ON_DEVICE && !(op.flags & OP_NO_EVENTS))

@@ -15,7 +15,9 @@ struct tensor_summary {
 
 PyObject *set_options_offsets(PyObject *Py_UNUSED(module), PyObject *args) {
     struct options_offsets given;
-    if (!PyArg_ParseTuple(args, "O!ii", &PyType_Type, &given.type, &given.root_at, &given.reduce_op_at)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!iii", &PyType_Type, &given.type, &given.root_at, &given.reduce_op_at,
+                          &given.async_at))
+        return NULL;
     for (struct options_offsets *slot = persistent.options; slot < persistent.options + OPTIONS_TYPES; slot++) {
         if (slot->type) continue;
         Py_INCREF(given.type);
@@ -25,7 +27,8 @@ PyObject *set_options_offsets(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-HOT bool read_options_in_place(const struct signature *signature, PyObject *options, struct op *op) {
+HOT bool read_options_in_place(const struct signature *signature, PyObject *options, struct op *op,
+                               bool *is_synchronous) {
     const struct options_offsets *known = persistent.options, *end = known + OPTIONS_TYPES;
     while (known < end && known->type && known->type != Py_TYPE(options)) known++;
     if (known == end || !known->type) return false;
@@ -34,6 +37,7 @@ HOT bool read_options_in_place(const struct signature *signature, PyObject *opti
         return false;
     if (signature->has_root) op->peer = (int32_t)FIELD(int64_t, body, known->root_at);
     if (signature->has_reduce_op) op->reduce_op = FIELD(uint8_t, body, known->reduce_op_at);
+    *is_synchronous = known->async_at >= 0 && !FIELD(uint8_t, body, known->async_at);
     return true;
 }
 

@@ -45,9 +45,9 @@ FUNCTION(intern) {
 
 FUNCTION(site) {
     (void)args;
-    uint32_t site = 0, digest;
-    if (site_of(NULL, &site, &digest)) return NULL;
-    return PyLong_FromUnsignedLong(site);
+    struct call_site site;
+    if (site_of(NULL, &site)) return NULL;
+    return PyLong_FromUnsignedLong(site.id);
 }
 
 FUNCTION(add_group) {

@@ -44,14 +44,14 @@ static bool add_plain_value(struct json *json, PyObject *value) {
 
 HOT PyObject *post_plain_note(PyObject *Py_UNUSED(module), PyObject *facts) {
     if (!journal_is_grown() || !PyDict_Check(facts)) Py_RETURN_FALSE;
-    uint32_t site = 0, digest;
-    if (site_of(NULL, &site, &digest)) return NULL; /* first, as it may run Python */
+    struct call_site site;
+    if (site_of(NULL, &site)) return NULL; /* first, as it may run Python */
     struct json json;
     json_begin(&json);
     JSON_ADD(&json, "{\"at_ns\":");
     json_add_number(&json, now_ns());
     JSON_ADD(&json, ",\"site\":");
-    json_add_number(&json, site);
+    json_add_number(&json, site.id);
     JSON_ADD(&json, ",\"facts\":{");
     PyObject *name, *value;
     for (Py_ssize_t at = 0, count = 0; PyDict_Next(facts, &at, &name, &value); count++) {

@@ -2,7 +2,14 @@
 #include "agent.h"
 
 static bool work_is_alive(int slot) {
-    return ((PyWeakReference *)state.works[slot].weak)->wr_object == state.works[slot].work;
+    return !state.works[slot].weak || ((PyWeakReference *)state.works[slot].weak)->wr_object == state.works[slot].work;
+}
+
+/* An exception can come between a call and its wait. That shows when the thread makes its next call. */
+static bool is_abandoned(int slot, uint64_t calling_thread) {
+    const struct op *op = &journal->tap_open[slot];
+    if (!is_awaited_at_once(slot)) return !work_is_alive(slot);
+    return op->thread == calling_thread && !(op->flags & OP_BLOCKING);
 }
 
 HOT void close_op(int slot, uint32_t flags) {
@@ -16,11 +23,11 @@ HOT void close_op(int slot, uint32_t flags) {
     Py_CLEAR(state.works[slot].weak);
 }
 
-static int vacant_slot(void) {
+static int vacant_slot(uint64_t calling_thread) {
     int oldest = -1;
     for (int slot = 0; slot < TAP_OPEN_SLOTS; slot++) {
         struct op *op = &journal->tap_open[slot];
-        if (op->id && state.works[slot].weak && !work_is_alive(slot)) close_op(slot, OP_UNTRACKED);
+        if (op->id && is_abandoned(slot, calling_thread)) close_op(slot, OP_UNTRACKED);
         if (!op->id) return slot;
         if (!(op->flags & OP_BLOCKING) && (oldest < 0 || op->id < journal->tap_open[oldest].id)) oldest = slot;
     }
@@ -29,7 +36,7 @@ static int vacant_slot(void) {
 }
 
 HOT int open_op(struct op *op) {
-    int slot = vacant_slot();
+    int slot = vacant_slot(op->thread);
     if (slot < 0) { /* a thread is blocked in every slot */
         record_loss(LOST_OPERATIONS);
         return -1;

@@ -64,6 +64,11 @@ struct graph_log {
     } captures[GRAPH_LOG_SLOTS];
 };
 
+struct call_site {
+    uint32_t id, digest;
+    bool is_in_runtime; /* its innermost frame is Python's or torch's */
+};
+
 struct known_group {
     PyObject *group, *weak;
     int slots[2];
@@ -89,9 +94,12 @@ struct state {
         unsigned epoch;
         uint32_t serial;
     } last_exception;
-    uint32_t dtype_texts[DTYPE_SLOTS];            /* by torch's ScalarType */
-    struct interned recent_stacks[RECENT_STACKS]; /* call sites, by a hash of the frames that decide them */
-    uint32_t callers_needed[STACK_BEGINNINGS];    /* how many those are, by a hash of the innermost frames */
+    uint32_t dtype_texts[DTYPE_SLOTS]; /* by torch's ScalarType */
+    struct recent_stack {
+        uint64_t hash; /* of the frames that decide the site */
+        struct call_site site;
+    } recent_stacks[RECENT_STACKS];
+    uint32_t callers_needed[STACK_BEGINNINGS]; /* how many those are, by a hash of the innermost frames */
     bool shapes_busy;
     struct details shapes;
 
@@ -108,7 +116,7 @@ struct state {
     struct known_group known_groups[KNOWN_GROUPS];
     struct {
         PyObject *work, *weak;
-    } works[TAP_OPEN_SLOTS]; /* weak, because a Work keeps its tensors alive */
+    } works[TAP_OPEN_SLOTS]; /* weak, because a Work keeps its tensors alive; NULL if torch waits for it at once */
     struct recent_call {
         uint64_t thread, entered_ns, returned_ns;
     } calls[RECENT_CALLS];
@@ -206,7 +214,7 @@ struct persistent {
     struct tensor_offsets tensors;
     struct options_offsets {
         PyTypeObject *type;
-        int root_at, reduce_op_at;
+        int root_at, reduce_op_at, async_at;
     } options[OPTIONS_TYPES];
     struct cuda cuda;
     struct tensor_access access;

@@ -6,8 +6,8 @@
 struct call {
     struct op op;
     int group_slot, slot, device;
-    bool on_device;
-    uint32_t digest;
+    bool on_device, is_awaited_at_once;
+    struct call_site site;
     uint64_t counter;
 };
 
@@ -30,8 +30,9 @@ static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t
     }
     call->op.name = self->name_id;
     call->op.flags = self->flags | OP_BLOCKING;
-    if (store_shapes(&found, &call->op) || site_of(NULL, &call->op.site, &call->digest) || describe_caller(&call->op))
-        return -1;
+    if (store_shapes(&found, &call->op) || site_of(NULL, &call->site) || describe_caller(&call->op)) return -1;
+    call->op.site = call->site.id;
+    call->is_awaited_at_once = found.is_synchronous && call->site.is_in_runtime;
     call->on_device = journal->groups[call->group_slot].flags & GROUP_ON_DEVICE;
     if (!call->on_device) return 1;
     call->op.tag = 0; /* NCCL ignores tags */
@@ -85,7 +86,7 @@ static bool settle_position(PyObject *object, struct call *call, bool failed) {
         group->issued = self_counted ? op->seq - failed : backend_counter(object, call->group_slot) - group->shift;
         if (group->issued < op->seq) return false;
     }
-    group_digest_add(group, op->seq, call->digest);
+    group_digest_add(group, op->seq, call->site.digest);
     call_log_add(group, op);
     return true;
 }
@@ -102,7 +103,9 @@ static void leave_call(PyObject *object, struct call *call, PyObject *work) {
         close_op(call->slot, OP_FINISHED);
     } else if (work != Py_None || op->batch || record_op_event(call->slot, CUDA_EVENT_AFTER, call->device)) {
         op->flags &= ~(uint32_t)OP_BLOCKING;
-        if (!op->batch) attach_work(call->slot, work);
+        if (op->batch) return;
+        if (call->is_awaited_at_once && work != Py_None) attach_awaited_work(call->slot, work);
+        else attach_work(call->slot, work);
     }
 }
 
@@ -111,7 +114,7 @@ static HOT PyObject *call_operation(PyObject *callable, PyObject *const *args, s
     Py_ssize_t count = PyVectorcall_NARGS(flagged);
     struct call call;
     clear_op(&call.op);
-    call.digest = 0, call.device = -1;
+    call.device = -1;
     unsigned epoch = persistent.epoch;
     int recorded = journal_is_open() && count ? describe_call(self, args, count, keywords, &call) : 0;
     if (recorded < 0) return NULL;

@@ -72,7 +72,8 @@ def learn_options(bindings: ModuleType) -> None:
             options, ops = getattr(bindings, f"{name}Options")(), bindings.ReduceOp
             root_at = _option_offset(options, "rootRank", (0x1234567, 0x7654321), "q")
             reduce_op_at = _option_offset(options, "reduceOp", (ops.MAX, ops.PRODUCT, ops.BXOR, ops.SUM), "B")
-            _core.set_options_offsets(type(options), root_at, reduce_op_at)
+            async_at = _option_offset(options, "asyncOp", (False, True, False), "B")
+            _core.set_options_offsets(type(options), root_at, reduce_op_at, async_at)
 
 
 def _summary(elements: int, scalar_type: int) -> bytes:
