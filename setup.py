@@ -9,6 +9,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 HOOK = "hangdoctor.pth"
+DIGEST = "hangdoctor/journal/native/digest.h"  # both libraries include it
 LAYOUT = "hangdoctor/journal/layout.py"
 LAYOUT_GENERATOR = "hangdoctor/journal/native/generate_layout.py"
 FEWER_PAGES = ("-fno-jump-tables", "-fno-plt")  # each is one more page that a call with cold caches would touch
@@ -46,7 +47,7 @@ def library(name: str, folders: str, *link_flags: str) -> Extension:
     return Extension(
         name,
         sources=sources,
-        depends=[*headers, LAYOUT, LAYOUT_GENERATOR],
+        depends=[*headers, DIGEST, LAYOUT, LAYOUT_GENERATOR],
         extra_compile_args=[*FEWER_PAGES, "-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"],
         extra_link_args=list(link_flags),
         libraries=["pthread", "dl"],

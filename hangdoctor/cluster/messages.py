@@ -12,7 +12,7 @@ from hangdoctor.cluster.node_summary import NodeSummary
 from hangdoctor.model.call_log import Digest
 from hangdoctor.model.diagnosis import Diagnosis
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 """Raise this when a message changes its fields or its meaning."""
 UNVERSIONED = 1
 """The releases whose messages have no version."""

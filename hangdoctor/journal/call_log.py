@@ -32,6 +32,10 @@ _REGIONS = (
 _DESCRIBED_IN_EACH = Struct("<" + "8xI4x" * len(_REGIONS))
 
 
+DigestFields = tuple[int, int, int, bytes]
+"""Those of `StoredDigest`, as a plain tuple."""
+
+
 class StoredDigest(NamedTuple):
     group: int
     calls: int
@@ -60,8 +64,8 @@ class _Description(NamedTuple):
     details_size: int
 
 
-def read_digests(file: JournalFile, group_limit: int, kind: int = LogKind.TAPS) -> list[tuple[int, int, int, bytes]]:
-    """As plain tuples of `StoredDigest`'s fields. One may be torn, which only costs a look at the calls."""
+def read_digests(file: JournalFile, group_limit: int, kind: int = LogKind.TAPS) -> list[DigestFields]:
+    """One may be torn, which only costs a look at the calls."""
     region = _REGIONS[kind].digests
     content = _read(file, region, min(group_limit, region.slots))
     return [fields for fields in layout.CALL_DIGEST.iter_unpack(content) if fields[2]]

@@ -278,10 +278,12 @@ SIZE_WITHOUT_CALL_LOG = TEXT.end
 FULL_SIZE = SPLITS_LOG.end
 
 # The NCCL trace. NCCL's profiler plugin writes it beside the journal, as a process with no Python has no agent.
-# It is one header, then the communicators, the links and the ring of calls.
+# It is one header, then the communicators, the links and the ring of calls. Its call log follows: a CALL_DIGEST for
+# each communicator, the kinds, the number of calls ever logged, and their ring. An older trace has no call log.
 TRACE_MAGIC = b"HANGNCCL"
 TRACE_VERSION = 1
 TRACE_COMMUNICATORS, TRACE_LINKS, TRACE_CALLS = 256, 4096, 4096
+TRACE_KINDS, TRACE_LOGGED_CALLS = 256, 64 * 1024
 
 TRACE_KERNELS = 1  # kernel events were asked for
 TRACE_LOST_COMMUNICATORS = 2
@@ -333,4 +335,13 @@ TRACE_CALL = Record(
     channels_stopped="I",
     function="16s",
     datatype="16s",
+)
+TRACE_KIND = Record(hash="Q", function="16s", datatype="16s")
+TRACE_LOGGED_CALL = Record(
+    entered_ns="Q",  # 0 while the slot is being filled; stored last
+    elements="Q",
+    position="I",  # modulo 2**32
+    communicator="I",
+    peer="i",
+    kind="I",  # an index into the kinds
 )

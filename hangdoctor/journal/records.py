@@ -49,6 +49,7 @@ class _Description(msgspec.Struct, array_like=True):
     generation: int
     own_rank: int | None = None
     membership: WorldRank | None = None
+    remade: int = 0
 
 
 class GroupSlot(NamedTuple):
@@ -70,7 +71,7 @@ def read_groups(
         except (msgspec.DecodeError, UnicodeError):
             continue
         group = Group(serial, said.name, file.members(members), said.label, said.backend, said.generation)
-        group.membership = said.membership
+        group.membership, group.remade = said.membership, said.remade
         if flags & layout.GROUP_FOREIGN:
             group.foreign, group.is_queue = True, bool(flags & layout.GROUP_QUEUE)
             group.exact = not flags & layout.GROUP_RACED

@@ -178,12 +178,14 @@ class Group(Struct, omit_defaults=True, gc=False):
     membership: WorldRank | None = None
     """Set if `members`, and the peers of its operations, are ranks of that world or stand-alone group."""
     excerpt: Excerpt | None = None
+    remade: int = 0
+    """How many groups of this generation had its name and its members before it."""
 
     @property
     def key(self) -> tuple[object, ...]:
         """Equal on all members, within one world. It lists only a few of them, as all would cost its size squared."""
         members = self.members or ()
-        return self.generation, self.name, self.backend, len(members), members[:2], members[-1:]
+        return self.generation, self.remade, self.name, self.backend, len(members), members[:2], members[-1:]
 
     @property
     def title(self) -> str:

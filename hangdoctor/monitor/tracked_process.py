@@ -77,7 +77,7 @@ class TrackedProcess:
         self.oom: OomWatch | None = None
         self._stack_history = StackHistory()
         self.meter = ActivityMeter(self.pid, clock)
-        self._traced: TraceHeader | None = None
+        self.trace_header: TraceHeader | None = None
         self._refresh(first=True, may_be_traced=True)
 
     @property
@@ -130,16 +130,16 @@ class TrackedProcess:
     def _refresh(self, first: bool, may_be_traced: bool) -> bool:
         before, header = self.header, self.file.header()
         self.header = header
-        traced_before, self._traced = self._traced, self._read_trace_header() if may_be_traced else None
-        has_new_communicator = _communicator_count(self._traced) != _communicator_count(traced_before)
+        traced_before, self.trace_header = self.trace_header, self._read_trace_header() if may_be_traced else None
+        has_new_communicator = _communicator_count(self.trace_header) != _communicator_count(traced_before)
         described = header.posted_identity != before.posted_identity or has_new_communicator
         previous, self.identity = self.identity, read_identity(self.file) if described else self.identity
         if not self.identity.is_stand_in:
             self.meter.script_pid = 0
-        if not self._is_member and (header.grown or self._traced or not self.identity.has_agent):
+        if not self._is_member and (header.grown or self.trace_header or not self.identity.has_agent):
             self._is_member = True
             self._start_tracking()
-        if self._traced != traced_before:
+        if self.trace_header != traced_before:
             self._note_progress()
         has_changed = described and self.identity != previous
         if not header.grown:
@@ -313,14 +313,14 @@ class TrackedProcess:
             gaps.append(Gap("some call sites", "the journal has no more space for them", self.pid))
         if self.file.trace_error:
             gaps.append(Gap("the NCCL trace", self.file.trace_error, self.pid))
-        elif self._traced and self._traced.flags & layout.TRACE_LOST_COMMUNICATORS:
+        elif self.trace_header and self.trace_header.flags & layout.TRACE_LOST_COMMUNICATORS:
             why = f"it had more than {layout.TRACE_COMMUNICATORS} communicators at once"
             gaps.append(Gap("part of the NCCL trace", why, self.pid))
         return gaps
 
     @property
     def is_traced(self) -> bool:
-        return self._traced is not None
+        return self.trace_header is not None
 
     def files(self) -> list[Path]:
         """A live process may get another journal, so its NCCL trace is not among them."""

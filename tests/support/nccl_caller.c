@@ -3,6 +3,7 @@
 
    init HASH SIZE RANK | use INDEX | destroy     communicators; the newest is used
    FUNCTION COUNT [PEER [DATATYPE]]              a call, such as "AllReduce 1024" or "Send 8 1"
+   repeat TIMES SECONDS STATEMENT                with a sync and that pause after every 100
    capture | end | replay | sync | compute S     one graph; waiting for the stream; a kernel that is not NCCL's
    sleep S | spin S | say TEXT | fork | exit STATUS | crash | time CALLS */
 #define _GNU_SOURCE
@@ -105,7 +106,7 @@ static void communicate(const struct task *task) {
     } else {
         long position = ++comm->shared->collectives[comm->rank];
         for (int peer = 0; peer < comm->size; peer++)
-            while (comm->shared->collectives[peer] < position) usleep(1000);
+            for (int polls = 0; comm->shared->collectives[peer] < position; polls++) usleep(polls < 10 ? 10 : 1000);
     }
 }
 
@@ -200,6 +201,20 @@ static bool fork_and_wait(void) {
     return true;
 }
 
+void execute(const char *statement);
+
+static void repeat(const char *arguments) {
+    int times, statement_at;
+    double pause_s;
+    assert(sscanf(arguments, "%d %lf %n", &times, &pause_s, &statement_at) == 2);
+    for (int time = 1; time <= times; time++) {
+        execute(arguments + statement_at);
+        if (time % 100) continue;
+        execute("sync");
+        usleep((useconds_t)(pause_s * 1e6));
+    }
+}
+
 void execute(const char *statement) {
     static bool is_skipping;
     struct task task = {current, .datatype = "ncclFloat32", .is_captured = is_capturing};
@@ -210,6 +225,7 @@ void execute(const char *statement) {
     int size, rank;
     if (is_skipping) is_skipping = strcmp(word, "parent");
     else if (sscanf(statement, "init %lx %d %d", &hash, &size, &rank) == 3) init(hash, size, rank);
+    else if (!strcmp(word, "repeat")) repeat(rest);
     else if (!strcmp(word, "use")) current = &comms[(int)number];
     else if (!strcmp(word, "destroy")) destroy();
     else if (!strcmp(word, "capture")) is_capturing = true, graph_size = 0;

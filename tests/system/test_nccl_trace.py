@@ -53,6 +53,31 @@ def test_counts_that_differ(start_ranks, version):
     assert job.finding("mismatch", [2]).operations[0].seq == 21
 
 
+@pytest.mark.parametrize(
+    ("level", "version", "pause_s", "odd", "aspect"),
+    [
+        (CALLS, 5, 0, "Broadcast 8 1", "root"),
+        (CALLS, 5, 0.5, "Broadcast 9 0", "size"),
+        (CALLS, 4, 0.02, "AllGather 8", "operation"),
+        (KERNELS, 5, 0.02, "Broadcast 8 1", "root"),
+    ],
+)
+def test_mismatch_that_the_job_runs_past_is_no_hang(start_ranks, level, version, pause_s, odd, aspect):
+    loop = f"repeat 10000000 {pause_s} AllReduce 8"
+    job = start_ranks([[call, loop] for call in ("Broadcast 8 0", odd, "Broadcast 8 0")], level, version, flags=())
+    finding = job.finding("mismatch", [1])
+    assert (finding.operations[0].seq, finding.waiting, finding.facts[0]["aspect"]) == (21, [], aspect)
+    assert job.diagnosis().state != "hung"
+
+
+def test_mismatch_that_has_left_the_ring_when_the_job_ends(start_ranks):
+    rest = ["repeat 6000 0 AllReduce 8", "sync"]
+    job = start_ranks([[f"AllReduce 8 0 {dtype}", *rest] for dtype in ("ncclInt32", *["ncclFloat32"] * 2)], flags=())
+    assert job.wait() == 0
+    finding = job.finding("mismatch", [0])
+    assert (finding.operations[0].seq, finding.facts[0]["aspect"]) == (21, "dtype")
+
+
 def test_receives_that_wait_for_each_other(start_ranks):
     job = start_ranks([["Recv 8 1", "sync"], ["AllReduce 8", "sync"]])
     assert job.diagnosis().findings[0].kind == "deadlock"
@@ -97,6 +122,9 @@ HEALTHY = {
     "workers wait for a request": [["sleep 6", "Broadcast 8 0", "sync"], *[["Broadcast 8 0", "sync"]] * 2],
     "receive posted early": [["sleep 6", "Send 8 1", "sync"], ["Recv 8 0", "sync"], []],
     "send taken late": [["Send 8 1", "sleep 7"], ["sleep 6", "Recv 8 0", "sync"], []],
+    "gathers a byte view": [
+        [f"repeat 5000 0.02 AllGather {part}"] for part in ("8 0 ncclFloat32", "32 0 Unknown", "16 0 ncclBfloat16")
+    ],
     "send to oneself": [
         [f"Send 8 {r}", f"Recv 8 {r}", f"sleep {6 * (r == 0)}", "Broadcast 8 0", "sync"] for r in range(3)
     ],

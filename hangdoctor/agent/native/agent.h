@@ -145,6 +145,9 @@ PyObject *make_tap(PyObject *module, PyObject *args);
 
 /* groups.c */
 int find_group_slot(PyObject *group, PyObject *tensor);
+static inline void log_collective(int slot, const struct op *op, uint64_t backend_position) {
+    call_log_add(&journal->groups[slot], op, backend_position + state.groups[slot].batched);
+}
 
 /* backend_counters.c */
 PyObject *find_symbol(PyObject *module, PyObject *args);

@@ -131,7 +131,7 @@ static void log_replayed_calls(PyObject *known, const uint64_t firsts[MAX_GRAPH_
         memcpy(&op, templates + call.template * sizeof op, sizeof op);
         op.seq = firsts[call.sequence] + call.among_sequence;
         op.entered_ns = entered_ns + call.among_captured; /* as journal/replays.py numbers them */
-        call_log_add(&journal->groups[call.group_slot], &op);
+        log_collective((int)call.group_slot, &op, op.seq);
     }
 }
 

@@ -30,7 +30,7 @@ PyObject *enter_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!(op.flags & OP_P2P)) group->issued = op.seq;
     if (!(op.flags & (OP_P2P | OP_MESSAGE))) {
         group_digest_add(group, op.seq, site.digest);
-        call_log_add(group, &op);
+        log_collective(group_slot, &op, op.seq);
     }
     if (slot >= 0 && group->flags & GROUP_ON_DEVICE && !(op.flags & OP_NO_EVENTS))
         record_op_event(slot, CUDA_EVENT_BEFORE, device);

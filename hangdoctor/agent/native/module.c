@@ -63,6 +63,7 @@ FUNCTION(add_group) {
         persistent.last_group_serial = serial;
         journal->group_places[slot] = own;
         state.groups[slot].counter = (struct counter_function){0}; /* of the group that had this slot */
+        state.groups[slot].batched = 0;
     } else if (journal_is_grown()) {
         record_loss(LOST_OPERATIONS);
     }

@@ -106,6 +106,7 @@ struct state {
     struct {
         int callers;
         uint32_t batch;
+        uint64_t batched; /* collectives in coalesced batches, which take a position only in the call log */
         struct counter_function {
             PyObject *group; /* only compared: while a call holds that object, its backend lives */
             void *backend;

@@ -76,7 +76,12 @@ static bool settle_position(PyObject *object, struct call *call, bool failed) {
     struct group *group = &journal->groups[call->group_slot];
     struct op *op = &call->op;
     if (is_counted_separately(op) || op->batch) {
+        uint64_t backend_position = call->counter - group->shift;
         group->shift += backend_counter(object, call->group_slot) - call->counter;
+        if (!is_counted_separately(op) && !failed) {
+            state.groups[call->group_slot].batched++;
+            log_collective(call->group_slot, op, backend_position);
+        }
         bool rejected = failed && !(op->flags & OP_IRREGULAR);
         if (rejected && op->seq) link_advance(op->group, op->name, op->peer, op->tag, -1);
         return !rejected;
@@ -87,7 +92,7 @@ static bool settle_position(PyObject *object, struct call *call, bool failed) {
         if (group->issued < op->seq) return false;
     }
     group_digest_add(group, op->seq, call->site.digest);
-    call_log_add(group, op);
+    log_collective(call->group_slot, op, op->seq);
     return true;
 }
 

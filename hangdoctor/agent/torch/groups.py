@@ -23,11 +23,13 @@ generation = launch.integer(os.environ, GENERATION_VARIABLE) or 0  # of the pres
 # By id, with a weak reference: hashing or holding a group would change what the job sees.
 _known: dict[int, tuple["weakref.ref[Any]", tuple[int, int]]] = {}
 _device_slots: set[int] = set()
+_times_made: dict[tuple[int, str], int] = {}
 
 
 def reset_after_fork() -> None:
     _known.clear()
     _device_slots.clear()
+    _times_made.clear()
 
 
 def torch_world() -> Any:
@@ -76,10 +78,18 @@ def _rank_and_size(group: Any) -> tuple[int, int]:
     return (group.rank(), group.size()) if is_torchs_own else (0, 0)
 
 
+def _count_making(name: str) -> int:
+    """How often the name was used before. One that torch derives from the members comes back with a new group."""
+    if not name or name.isdecimal():
+        return 0
+    count = _times_made[generation, name] = _times_made.get((generation, name), -1) + 1
+    return count
+
+
 def _add(group: Any, created_ns: int) -> tuple[int, int]:
     world = torch_world()
     name = str(world.pg_names.get(group, ""))
-    label = str(getattr(group, "group_desc", "")) if name else ""
+    label, remade = str(getattr(group, "group_desc", "")) if name else "", _count_making(name)
     if alone := worlds.stand_alone(group):
         key, _, size = alone.membership
         # The Flight Recorder cannot tell groups with no name apart, so none of its entries may match this one.
@@ -91,7 +101,8 @@ def _add(group: Any, created_ns: int) -> tuple[int, int]:
         flags = 0 if backend in _HOST_BACKENDS else GROUP_ON_DEVICE
         if slots:  # the group's counter follows its first backend only
             flags |= GROUP_SELF_COUNTED
-        fields = [name[:48], label[:48], backend[:16], made_before, *([None, membership] if membership else [])]
+        fields = [name[:48], label[:48], backend[:16], made_before]
+        fields += [None, membership, remade] if membership or remade else []
         if len(encode(fields)) > 190:
             fields[1] = ""
         slots.append(_core.add_group(flags, created_ns, name, members, encode(fields), _rank_and_size(group)))

@@ -27,7 +27,8 @@ class GroupKeys:
         if (members := self._by_identity.get(id(view.members))) is None:
             members = self._by_identity[id(view.members)] = self._numbers.setdefault(view.members, len(self._numbers))
         world = view.membership and view.membership.world
-        return self._numbers.setdefault((world, view.generation, view.name, view.backend, members), len(self._numbers))
+        key = world, view.generation, view.remade, view.name, view.backend, members
+        return self._numbers.setdefault(key, len(self._numbers))
 
 
 def _on_device(process: Process) -> dict[int, Group]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hangdoctor.model.operations import Group, SetupCall
+from hangdoctor.model.operations import Group, Operation, SetupCall
 from hangdoctor.model.snapshot import Process, Snapshot
 from hangdoctor.model.worlds import WorldRank
 
@@ -69,21 +69,24 @@ class Worlds:
         if not self._claims or not any(_memberships(process)):
             return process
         groups, peers = [], dict[int, dict[int | None, int]]()
-        for view in process.groups:
-            members = self._ranks(view.membership, view.members) if view.membership else view.members
-            groups.append(replace(view, members=members))
-            peers[view.id] = dict(zip(view.members or (), members or (), strict=False))
 
         def peer_in_job(group: int, peer: int | None) -> int | None:
             return peers.get(group, {}).get(peer, peer)
+
+        def translated(operations: list[Operation]) -> list[Operation]:
+            return [op if op.peer is None else replace(op, peer=peer_in_job(op.group, op.peer)) for op in operations]
+
+        for view in process.groups:
+            members = self._ranks(view.membership, view.members) if view.membership else view.members
+            peers[view.id] = dict(zip(view.members or (), members or (), strict=False))
+            excerpt = view.excerpt and replace(view.excerpt, calls=translated(view.excerpt.calls))
+            groups.append(replace(view, members=members, excerpt=excerpt))
 
         return replace(
             process,
             world=None if process.world in self._mistaken else process.world,
             groups=groups,
-            operations=[
-                op if op.peer is None else replace(op, peer=peer_in_job(op.group, op.peer)) for op in process.operations
-            ],
+            operations=translated(process.operations),
             links=[replace(link, peer=peer_in_job(link.group, link.peer)) for link in process.links],
             setup_calls=[self._call(call) for call in process.setup_calls],
         )

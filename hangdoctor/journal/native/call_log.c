@@ -96,22 +96,6 @@ INLINE void add_entry(struct log log, uint64_t entered_ns, uint32_t description,
     PUBLISH(log.counts->logged, logged + 1);
 }
 
-INLINE uint32_t term_of(uint32_t signature, uint64_t position) {
-    return (uint32_t)hash_word(signature, position << 32);
-}
-
-/* Each level has the sum as it was at its two latest multiples of 2**level. Two levels change in an average call. */
-INLINE void add_to_digest(struct call_digest *digest, uint64_t position, uint32_t term) {
-    uint64_t last = digest->position;
-    uint32_t before = digest->sums[last & 1], after = before + term;
-    for (unsigned level = 0; level < DIGEST_LEVELS && position >> level != last >> level; level++) {
-        uint64_t multiple = position >> level;
-        digest->sums[2 * level + (multiple & 1)] = multiple << level == position ? after : before;
-        if (multiple - (last >> level) > 1) digest->sums[2 * level + (~multiple & 1)] = before;
-    }
-    PUBLISH(digest->position, position);
-}
-
 /* NULL if its sizes are not known. */
 static struct known_call *describe_splits(const struct group *group, const struct op *op, uint64_t hash,
                                           const uint8_t *details, size_t size) {
@@ -122,16 +106,17 @@ static struct known_call *describe_splits(const struct group *group, const struc
     return add_description(SPLITS, hash, &described, details, size, balance);
 }
 
-static void log_splits(const struct group *group, const struct op *op, const struct known_call *known) {
+static void log_splits(const struct group *group, const struct op *op, uint64_t position,
+                       const struct known_call *known) {
     struct call_digest *digest = digest_of(SPLITS, group, op);
-    add_entry(SPLITS, op->entered_ns, known->at, op->seq);
+    add_entry(SPLITS, op->entered_ns, known->at, position);
     digest->count++;
-    add_to_digest(digest, op->seq, known->signature * (term_of(0, op->seq) | 1));
+    add_to_digest(digest, position, known->signature * (term_of(0, position) | 1));
 }
 
 /* `hash` is that of the call with its details, if those are in the record. */
 static __attribute__((noinline)) struct known_call *describe(const struct group *group, const struct op *op,
-                                                             uint64_t hash) {
+                                                             uint64_t position, uint64_t hash) {
     static uint8_t scratch_details[MAX_DETAILS];
     size_t size;
     const uint8_t *details = read_details(op, scratch_details, &size);
@@ -140,7 +125,8 @@ static __attribute__((noinline)) struct known_call *describe(const struct group 
     if (known) return known;
     /* The splits of an all_to_all change all the time, and would push everything else out. */
     if ((splits = find_known(SPLITS, hash)) || (size && sizes_may_differ(op->name))) {
-        if (splits || (splits = describe_splits(group, op, hash, details, size))) log_splits(group, op, splits);
+        if (!splits) splits = describe_splits(group, op, hash, details, size);
+        if (splits) log_splits(group, op, position, splits);
         hash = hash_call(op, details, size = 0);
     }
     return find_known(TAPS, hash) ?: add_description(TAPS, hash, op, details, size, call_signature(op, details, size));
@@ -152,17 +138,17 @@ HOT void call_log_prefetch(const struct group *group, const struct op *op) {
     if (op->details_size <= INLINE_DETAILS) PREFETCH(*ways_of(TAPS, hash_call(op, op->details, op->details_size)));
 }
 
-HOT void call_log_add(const struct group *group, const struct op *op) {
+HOT void call_log_add(const struct group *group, const struct op *op, uint64_t position) {
     struct call_digest *digest = digest_of(TAPS, group, op);
-    if (op->seq <= digest->position) return; /* threads have raced */
+    if (position <= digest->position) return; /* threads have raced */
     uint64_t hash = 0;
     struct known_call *known = NULL;
     if (op->details_size <= INLINE_DETAILS)
         known = find_known(TAPS, hash = hash_call(op, op->details, op->details_size));
-    if (!known) known = describe(group, op, hash);
-    add_entry(TAPS, op->entered_ns, known->at, op->seq);
+    if (!known) known = describe(group, op, position, hash);
+    add_entry(TAPS, op->entered_ns, known->at, position);
     digest->count++;
-    add_to_digest(digest, op->seq, term_of(known->signature, op->seq));
+    add_to_digest(digest, position, term_of(known->signature, position));
 }
 
 static struct known_call *describe_recorded(const struct op *op) {
@@ -179,10 +165,12 @@ static struct known_call *describe_recorded(const struct op *op) {
 void recorder_log_add(const struct group *group, const struct op *op) {
     struct call_digest *digest = digest_of(RECORDER, group, op);
     if (op->flags & OP_P2P || !op->seq || op->seq < digest->position) return;
-    /* The members of a batch share a position, and the copy may have missed the first. So none is compared. */
+    /* The members of a batch share a position, and the copy may have missed the first. So only the taps
+       compare them. */
     bool ends_batch = op->flags & OP_IRREGULAR || op->seq == digest->position;
     if (op->waited_ns || ends_batch) {
-        add_entry(RECORDER, op->waited_ns | UINT64_C(1) << LOGGED_TAPPED_SHIFT, op->group, op->seq);
+        uint64_t tapped_ns = ends_batch ? 0 : op->waited_ns;
+        add_entry(RECORDER, tapped_ns | UINT64_C(1) << LOGGED_TAPPED_SHIFT, op->group, op->seq);
         add_to_digest(digest, op->seq, 0);
         return;
     }

@@ -38,15 +38,6 @@ static bool is_rooted(const struct name *name) {
     return false;
 }
 
-static uint64_t element_bytes(const struct name *dtype) {
-    uint64_t bits = 0;
-    for (const char *at = dtype->text; *at; at++) {
-        if (*at >= '0' && *at <= '9') bits = 10 * bits + (uint64_t)(*at - '0');
-        else if (bits) break;
-    }
-    return bits < 8 ? 1 : bits / 8;
-}
-
 struct cursor {
     const uint8_t *at, *end;
 };
@@ -82,7 +73,7 @@ static bool next_tensor(struct cursor *cursor, struct tensor *tensor) {
     if (!next_shape(cursor, tensor)) return false;
     if (tensor->dtype != last_dtype) {
         struct name name = name_of(tensor->dtype);
-        tensor->width = element_bytes(&name);
+        tensor->width = element_bytes(name.text, sizeof name.text);
     }
     return true;
 }

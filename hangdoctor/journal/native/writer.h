@@ -3,10 +3,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "layout.h" /* generated from ../layout.py */
-
-#define PUBLISH(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
-#define OBSERVE(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
+#include "digest.h"
 
 /* Between two collectives the model evicts the agent from the CPU caches, and each page touched then costs more
    than the work done in it. So the small variables of the hot path share a page. */
@@ -32,8 +29,6 @@ static inline __attribute__((always_inline)) void prefetch(const void *start, si
 #define MAX_DETAILS (32 * 1024)
 #define INTERN_SLOTS 8192
 #define MAX_SITE_FRAMES 64
-#define HASH_SEED 0xcbf29ce484222325u
-#define HASH_MULTIPLIER 0x9e3779b97f4a7c15u
 
 /* NULL until first opened. From then on all of it can be touched: where no file backs it, private memory does.
    So a call that a fork has interrupted can go on in the child. */
@@ -47,11 +42,6 @@ static inline int streams_in_use(void) { return CLAMPED(journal->header.stream_l
 static inline int tap_slots_in_use(void) { return CLAMPED(journal->header.tap_open_limit, TAP_OPEN_SLOTS); }
 static inline int recorder_slots_in_use(void) {
     return CLAMPED(journal->header.recorder_open_limit, RECORDER_OPEN_SLOTS);
-}
-
-static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
-    hash = (hash ^ word) * HASH_MULTIPLIER;
-    return hash ^ (hash >> 29);
 }
 
 /* Hash to text id. Each writing thread has its own, so none needs a lock. */
@@ -110,7 +100,7 @@ void group_digest_add(struct group *group, uint64_t position, uint32_t digest);
 uint64_t link_advance(uint32_t group, uint32_t name, int32_t peer, int32_t tag, int step);
 
 /* call_log.c: for each collective, once its position is certain. */
-void call_log_add(const struct group *group, const struct op *op);
+void call_log_add(const struct group *group, const struct op *op, uint64_t position);
 void call_log_prefetch(const struct group *group, const struct op *op); /* what that call will touch */
 void recorder_log_add(const struct group *group, const struct op *op); /* for each copied entry */
 

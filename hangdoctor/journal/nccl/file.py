@@ -1,5 +1,6 @@
 """Reads the bytes of an NCCL trace while its process runs, is stopped or has died."""
 
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,10 @@ _NAME = re.compile(r"(\d+)-(\d+)" + re.escape(SUFFIX))
 _COMMUNICATORS = layout.Region(layout.TRACE_HEADER.size, layout.TRACE_COMMUNICATORS, layout.TRACE_COMMUNICATOR)
 _LINKS = layout.Region(_COMMUNICATORS.end, layout.TRACE_LINKS, layout.TRACE_LINK)
 _CALLS = layout.Region(_LINKS.end, layout.TRACE_CALLS, layout.TRACE_CALL)
+_DIGESTS = layout.Region(_CALLS.end, layout.TRACE_COMMUNICATORS, layout.CALL_DIGEST)
+_KINDS = layout.Region(_DIGESTS.end, layout.TRACE_KINDS, layout.TRACE_KIND)
+_LOGGED_COUNT = layout.Region(_KINDS.end, 1, 8)
+_LOG = layout.Region(_LOGGED_COUNT.end, layout.TRACE_LOGGED_CALLS, layout.TRACE_LOGGED_CALL)
 
 
 class TraceHeader(NamedTuple):
@@ -64,6 +69,15 @@ class Call(NamedTuple):
         return bool(self.flags & layout.CALL_HAS_KERNEL) and not self.has_finished
 
 
+class LoggedCall(NamedTuple):
+    entered_ns: int
+    elements: int
+    position: int
+    communicator: int
+    peer: int
+    kind: int
+
+
 class LinkCount(NamedTuple):
     communicator: int
     name: str
@@ -90,6 +104,7 @@ class TraceFile(SlotFile):
             cause = f"it has trace format {header.version}, and this hangdoctor reads {layout.TRACE_VERSION}"
             raise NewerFormat(cause, path=self.path)
         self.read(_CALLS.end - 1, 1)
+        self._has_log = os.fstat(self._fd).st_size >= _LOG.end
 
     def header(self) -> TraceHeader:
         return TraceHeader._make(layout.TRACE_HEADER.unpack(self.read(0, layout.TRACE_HEADER.size)))
@@ -114,3 +129,20 @@ class TraceFile(SlotFile):
         slots = self.slots(_CALLS, written - count + 1, count)
         calls = sorted(Call._make(layout.TRACE_CALL.unpack(raw)) for raw in slots)
         return self.calls(None) if newest and any(call.is_outstanding for call in calls) else calls
+
+    def digests(self) -> list[tuple[int, int, int, bytes]]:
+        """One may be torn, which only costs a look at the calls."""
+        count = min(self.header().communicators, _DIGESTS.slots) if self._has_log else 0
+        stored = layout.CALL_DIGEST.iter_unpack(self.read(_DIGESTS.start, count * _DIGESTS.slot_size))
+        return [fields for fields in stored if fields[2]]
+
+    def kinds(self) -> dict[int, tuple[bytes, bytes]]:
+        """The function and the data type that each `LoggedCall.kind` stands for."""
+        stored = layout.TRACE_KIND.iter_unpack(self.read(_KINDS.start, _KINDS.end - _KINDS.start))
+        return {index: (function, datatype) for index, (_, function, datatype) in enumerate(stored) if function[0]}
+
+    def logged_calls(self, communicator: int) -> list[LoggedCall]:
+        """In no order."""
+        logged = int.from_bytes(self.read(_LOGGED_COUNT.start, _LOGGED_COUNT.slot_size), "little")
+        calls = map(LoggedCall._make, layout.TRACE_LOGGED_CALL.iter_unpack(b"".join(self.slots(_LOG, 0, logged))))
+        return [call for call in calls if call.communicator == communicator]

@@ -8,7 +8,7 @@ from hangdoctor.journal.nccl.file import Call, Communicator, LinkCount, TraceFil
 from hangdoctor.model.operations import UNNAMED, Group, Link, Operation, Tensor
 from hangdoctor.model.worlds import WorldRank
 
-_FIRST_GROUP_ID = 1 << 32  # above the agent's
+FIRST_GROUP_ID = 1 << 32  # above the agent's
 _NAMES = {
     "AllReduce": "all_reduce",
     "AllGather": "all_gather",
@@ -45,12 +45,12 @@ def _all_ranks(size: int) -> tuple[int, ...]:
     return tuple(range(size))
 
 
-def _group(communicator: Communicator) -> Group:
+def to_group(communicator: Communicator) -> Group:
     name, is_counted = f"{communicator.hash:x}", not communicator.flags & layout.COMMUNICATOR_UNCOUNTED
     # If one member stays out, the others cannot find the members either, and so nothing is compared.
     world = f"NCCL#{name} calls" if is_counted else f"NCCL#{name} uncounted {communicator.rank}"
     return Group(
-        _FIRST_GROUP_ID + communicator.serial,
+        FIRST_GROUP_ID + communicator.serial,
         name,
         _all_ranks(communicator.size),
         f"NCCL {name[:8]}",
@@ -69,7 +69,7 @@ def _text(padded: bytes) -> str:
     return padded.partition(b"\0")[0].decode("ascii", "replace")
 
 
-def _operation(call: Call, group: Group) -> Operation:
+def to_operation(call: Call, group: Group) -> Operation:
     name, dtype = _NAMES.get(_text(call.function), UNNAMED), _text(call.datatype).removeprefix("nccl").lower()
     lacks_peer = bool(call.flags & layout.CALL_P2P) and call.peer < 0
     tensors = (Tensor(_DTYPES.get(dtype, dtype), (call.elements,)),)
@@ -116,10 +116,10 @@ def _set_state(operation: Operation, call: Call, communicator: Communicator, las
 
 
 def _history(communicator: Communicator, calls: list[Call], counts: list[LinkCount]) -> History:
-    group, operations, captured = _group(communicator), [], []
+    group, operations, captured = to_group(communicator), [], []
     last_started = max((c.seq for c in calls if c.channels_started and not c.flags & layout.CALL_P2P), default=0)
     for call in calls:
-        operation = _operation(call, group)
+        operation = to_operation(call, group)
         if call.flags & layout.CALL_CAPTURED:
             captured.append(operation)
         else:

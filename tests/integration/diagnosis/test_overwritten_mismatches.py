@@ -1,13 +1,14 @@
 """One mismatched collective that the job runs past, and that the ring of operations has overwritten."""
 
 import os
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.jobs import lines
 from support.out_of_sight import out_of_sight, wait_for_coordinator, wait_for_file
-from support.ring import overwrite_ring
+from support.ring import fake_group, overwrite_ring
 
 
 @pytest.mark.parametrize(("ranks", "goes_on"), [(3, True), (2, False)])
@@ -59,3 +60,90 @@ def test_calls_that_may_differ_are_no_fault(start):
         wait_for_coordinator()
 
     out_of_sight(start(job, 3, run=[])).assert_healthy()
+
+
+@pytest.mark.parametrize("is_overwritten", [True, False])
+def test_later_member_of_a_coalesced_batch(start, is_overwritten):
+    """gloo has no batches, so this uses torch's fake backend."""
+
+    def job(rank, is_overwritten):
+        group, cpu = fake_group(), torch.device("cpu")
+        os.write(1, b"running\n")
+        wait_for_file("go")
+        for step in range(40):
+            dist.all_reduce(torch.ones(1), group=group)
+            group._start_coalescing(cpu)
+            dist.broadcast(torch.ones(2), 0, group)
+            dist.broadcast(torch.ones(4 if (rank, step) == (1, 20) else 3), 0, group)  # culprit
+            group._end_coalescing(cpu).wait()
+        if is_overwritten:
+            overwrite_ring()
+        wait_for_coordinator()
+        wait_for_file("stop")
+
+    job = out_of_sight(start(job, 3, run=[], is_overwritten=is_overwritten))
+    finding = job.finding("mismatch", [1])
+    assert job.line() in lines(finding) and not finding.waiting and finding.facts[0]["aspect"] == "size"
+
+
+def test_batch_that_is_still_under_way_when_its_mismatch_is_found(start):
+    def job(rank):
+        group, cpu = fake_group(), torch.device("cpu")
+        os.write(1, b"running\n")
+        wait_for_file("go")
+        group._start_coalescing(cpu)
+        for size in (2, 3 + (rank == 1)):
+            dist.all_reduce(torch.ones(size), group=group, async_op=True)
+        work = group._end_coalescing(cpu)
+        wait_for_coordinator()
+        for _ in range(200):
+            dist.barrier()
+            time.sleep(0.01)
+        work.wait()
+        wait_for_file("stop")
+
+    assert not out_of_sight(start(job, 3, run=[])).finding("mismatch", [1]).waiting
+
+
+def test_batch_on_only_some_ranks_is_no_fault(start):
+    def job(rank):
+        group, cpu = fake_group(), torch.device("cpu")
+        os.write(1, b"running\n")
+        wait_for_file("go")
+        for step in range(40):
+            if rank:
+                group._start_coalescing(cpu)
+            for size in (2, 3 + step):
+                dist.broadcast(torch.ones(size), 0, group)
+            if rank:
+                group._end_coalescing(cpu).wait()
+        overwrite_ring()
+        wait_for_coordinator()
+
+    out_of_sight(start(job, 3, run=[])).assert_healthy()
+
+
+@pytest.mark.parametrize("wrong_round", [0, 2, None])
+def test_group_that_is_made_again_with_the_same_name(start, wrong_round):
+    """The fake backend lets rank 0 of the healthy job stay a round behind."""
+
+    def job(rank, wrong_round):
+        os.write(1, b"running\n")
+        wait_for_file("go")
+        names = set()
+        for made in range(3 if rank or wrong_round is not None else 2):
+            group = fake_group(use_local_synchronization=True)
+            names.add(group.group_name)
+            for step in range(30 - 10 * made):
+                is_wrong = (rank, made, step) == (1, wrong_round, 5)
+                dist.all_reduce(torch.ones(made + 1), dist.ReduceOp.MAX if is_wrong else dist.ReduceOp.SUM, group)
+            dist.destroy_process_group(group)
+        assert len(names) == 1
+        overwrite_ring()
+        wait_for_coordinator()
+
+    job = out_of_sight(start(job, 3, run=[], wrong_round=wrong_round))
+    if wrong_round is None:
+        job.assert_healthy()
+    else:
+        assert job.finding("mismatch", [1]).operations[0].seq == 6

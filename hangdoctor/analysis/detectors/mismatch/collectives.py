@@ -35,6 +35,7 @@ _MAX_SIDES = 8
 _MAX_PAIRS = 16
 _SOON_AFTER = 8  # operations
 _PASSING_S = 5.0
+_HOST_AHEAD_NS = 1_000_000_000
 
 
 class Side(Struct, frozen=True):
@@ -167,9 +168,17 @@ def _can_be_judged(job: Job, group: SharedGroup, seq: int, calls: Operations) ->
     )
 
 
-def _has_completed(graph: WaitGraph, calls: Operations) -> bool:
+def _has_ended(graph: WaitGraph, group: SharedGroup, number: int, call: Operation) -> bool:
+    """An NCCL trace may not show the end. What followed then does: a host soon stops when its device does."""
+    if call.source != "nccl" or call.state != "unknown":
+        return call.state == "finished"
+    has_gone_on = next(reversed(group.collectives[number].values())).entered_ns - call.entered_ns >= _HOST_AHEAD_NS
+    return has_gone_on or (number in graph.exits and graph.exits[number].role == "clean")
+
+
+def _has_completed(graph: WaitGraph, group: SharedGroup, calls: Operations) -> bool:
     has_failed = any(wait.failed and wait.call is calls[number] for number in calls for wait in graph.waits[number])
-    return all(op.state == "finished" for op in calls.values()) and not has_failed
+    return all(_has_ended(graph, group, number, call) for number, call in calls.items()) and not has_failed
 
 
 def _is_passing(graph: WaitGraph, wait: Wait, seq: int) -> bool:
@@ -214,7 +223,7 @@ def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Candidate]:
         pairs = [] if found else list(signatures.bad_pairs(calls, group.all_members))
         if not found and not pairs:
             continue
-        has_completed = _has_completed(graph, calls)
+        has_completed = _has_completed(graph, group, calls)
         if has_completed and passed_one:
             continue
         if not _can_be_judged(job, group, seq, calls):

@@ -12,8 +12,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#define PUBLISH(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
-#define OBSERVE(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
+#include "trace_log.h"
+
 #define INCREMENT(field) __atomic_add_fetch(&(field), 1, __ATOMIC_RELAXED)
 #define SET_FLAGS(field, flags) __atomic_or_fetch(&(field), (flags), __ATOMIC_RELEASE)
 #define MAX_PROBES 64
@@ -24,6 +24,7 @@ static struct trace {
     struct trace_communicator communicators[TRACE_COMMUNICATORS];
     struct trace_link links[TRACE_LINKS];
     struct trace_call calls[TRACE_CALLS];
+    struct trace_log log;
 } *trace;
 
 static struct communicator communicators[TRACE_COMMUNICATORS], unrecorded;
@@ -182,6 +183,8 @@ static void describe(struct trace_call *call, const struct communicator *communi
     call->elements = facts->elements;
     call->peer = facts->peer;
     PUBLISH(call->seq, next_position(communicator, facts));
+    bool is_compared = !(facts->flags & CALL_P2P) && !(slot_of(communicator)->flags & COMMUNICATOR_UNCOUNTED);
+    if (call->seq && is_compared) trace_log_add(&trace->log, (size_t)(communicator - communicators), call);
 }
 
 uint64_t call_append(const struct communicator *communicator, const struct call_facts *facts) {
@@ -207,6 +210,7 @@ static struct trace_call *find_call(uint64_t id) {
 
 void call_describe(const struct communicator *communicator, uint64_t id, const struct call_facts *facts) {
     struct trace_call *call = find_call(id), overwritten;
+    if (!call) overwritten = (struct trace_call){.communicator = communicator->serial, .entered_ns = now_ns()};
     describe(call ? call : &overwritten, communicator, facts); /* it takes its position in any case */
 }
 

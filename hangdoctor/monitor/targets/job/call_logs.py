@@ -1,11 +1,10 @@
 """Compares the call logs of a node's ranks on every tick, and keeps the calls that differ until they are reported."""
 
 import contextlib
-import hashlib
 import weakref
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, compress
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
 
 from msgspec.structs import replace
 
@@ -17,15 +16,18 @@ from hangdoctor.analysis.align.digests import (
     sum_of_balances,
     sum_of_digests,
 )
-from hangdoctor.journal import call_log, records
+from hangdoctor.journal import call_log
 from hangdoctor.journal.call_log import CallLog, RecorderLog, SplitsLog
 from hangdoctor.journal.call_log_history import CallLogHistories, ExtendedCallLog
 from hangdoctor.journal.file import JournalFile
+from hangdoctor.journal.nccl.call_log import TraceLog
+from hangdoctor.journal.nccl.history import FIRST_GROUP_ID
 from hangdoctor.model.call_log import CallRange, Digest, LogKind, log_kind
 from hangdoctor.model.code import Frames
 from hangdoctor.model.errors import InputError
-from hangdoctor.model.operations import Excerpt, Group, Operation
+from hangdoctor.model.operations import Excerpt, Operation
 from hangdoctor.model.snapshot import Process, Snapshot
+from hangdoctor.monitor.targets.job.rank_digests import KINDS, RankDigests
 from hangdoctor.monitor.tracked_process import TrackedProcess
 from hangdoctor.readers.snapshot_masking import mask_snapshot
 
@@ -33,10 +35,8 @@ _LONGEST_EXCERPT = 256  # enough to show what a rank usually does
 _CALLS_IN_ALL_EXCERPTS = 4096
 _MAX_SHARED_GROUPS = 32
 _RECORDER_LAG_S = 1.0
-_KINDS = range(len(LogKind))
-_RECORDER = int(LogKind.RECORDER)  # an enum's members are slow to look up
 
-_Log = CallLog | ExtendedCallLog
+_Log = CallLog | ExtendedCallLog | TraceLog
 
 
 @dataclass
@@ -54,7 +54,8 @@ class KeptCalls:
         *earlier, call = self.excerpt.calls
         known = next(filter(self._is_last_call, process.operations), replace(call, seq=None))
         calls = [*earlier, replace(call, state=known.state)]
-        excerpt = replace(self.excerpt, calls=calls, seq_in_history=known.seq or 0)
+        seq_in_history = 0 if known.batch else known.seq or 0  # there, the members of a batch share one position
+        excerpt = replace(self.excerpt, calls=calls, seq_in_history=seq_in_history)
         process.groups = [replace(view, excerpt=excerpt) if view.id == call.group else view for view in process.groups]
         process.sites = self.sites | process.sites
 
@@ -69,65 +70,15 @@ def with_kept_calls(snapshot: Snapshot, kept: Sequence[KeptCalls]) -> Snapshot:
     return mask_snapshot(replace(snapshot, processes=list(processes.values())))
 
 
-def _key(group: Group) -> int:
-    """Add a LogKind to it."""
-    identity = group.membership and group.membership.world, group.key
-    hashed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=7).digest(), "little")
-    return hashed * len(LogKind)
-
-
-@dataclass
-class _RankLog:
-    file: JournalFile
-    all_events: int = 0
-    events: dict[int, int] = field(default_factory=dict)
-    """By LogKind: the header's count when its digests were read."""
-    serials: dict[int, list[int]] = field(default_factory=dict)
-    """By LogKind: the groups that have a digest, even if they have left the journal."""
-    keys: dict[int, int | None] = field(default_factory=dict)
-    """By the group's serial. None if the group cannot be compared."""
-    groups: dict[int, Group] = field(default_factory=dict)
-    """By key."""
-    digests: dict[int, Digest] = field(default_factory=dict)
-    """By key."""
-
-    def _learn_groups(self, rank: TrackedProcess) -> None:
-        world = rank.identity.default_world if rank.identity.is_numbered_apart else None
-        slots = records.read_groups(self.file, self.file.header(), rank.identity.rank, world)
-        known, self.keys, self.groups = self.keys, dict.fromkeys(chain(*self.serials.values())), {}
-        for serial, (group, *_) in slots.items():
-            if len(group.members or ()) > 1:
-                self.keys[serial] = key = known.get(serial) or _key(group)
-                self.groups |= {key + kind: group for kind in _KINDS}
-        self.digests = {key: each for key, each in self.digests.items() if key in self.groups}
-
-    def has_new_events(self, rank: TrackedProcess) -> bool:
-        before, self.all_events = self.all_events, rank.header.tap_events + rank.header.recorder_events
-        return self.all_events != before
-
-    def refresh(self, rank: TrackedProcess, kind: int, followed: Container[int], moved: set[int]) -> None:
-        """Adds to `moved` each group that has moved on, if it is followed already or its digest covers a call."""
-        header = rank.header
-        events = header.recorder_events if kind == _RECORDER else header.tap_events
-        if events == self.events.get(kind) or not (kind in self.events or call_log.is_written(self.file, kind)):
-            return
-        self.events[kind], stored = events, call_log.read_digests(self.file, header.group_limit, kind)
-        for serial, calls, position, sums in stored:
-            if serial not in self.keys:
-                self.serials[kind] = [serial for serial, *_ in stored]
-                self._learn_groups(rank)
-            if (key := self.keys[serial]) is None:
-                continue
-            known = self.digests.get(key := key + kind)
-            if known is None or known.position != position:
-                self.digests[key] = Digest(key, rank.pid, position, sums)
-                if calls or key in followed:
-                    moved.add(key)
+def has_unfinished_batch(snapshot: Snapshot) -> bool:
+    """A kept call that the history cannot stand in for is judged only when it has ended."""
+    excerpts = (view.excerpt for rank in snapshot.ranks for view in rank.groups if view.excerpt)
+    return any(not each.seq_in_history and each.calls[-1].state in ("issued", "blocked") for each in excerpts)
 
 
 class CallLogs:
     def __init__(self) -> None:
-        self._ranks: dict[int, _RankLog] = {}
+        self._ranks: dict[int, RankDigests] = {}
         self._comparisons: dict[int, DigestComparison[int]] = {}
         """By key, the group that has moved on last at the end."""
         self._uncompared: set[int] = set()
@@ -159,14 +110,17 @@ class CallLogs:
 
     def _refresh(self, ranks: Sequence[TrackedProcess]) -> None:
         known = {rank.file: rank for rank in self._ranks.values()}
-        self._ranks = {rank.pid: known.get(rank.file) or _RankLog(rank.file) for rank in ranks}
+        self._ranks = {
+            rank.pid: known.get(rank.file) or RankDigests(rank.file, rank.identity.start_ticks) for rank in ranks
+        }
         grown = [(rank, self._ranks[rank.pid]) for rank in ranks if rank.header.grown]
-        if not (active := [log.file for rank, log in grown if log.has_new_events(rank)]):
-            return
+        active = [log.file for rank, log in grown if log.has_new_events(rank)]
         for file in active:
-            self._kinds.update(compress(_KINDS, call_log.described_bytes(file)))
+            self._kinds.update(compress(KINDS, call_log.described_bytes(file)))
         moved: set[int] = set()
-        for kind in self._kinds:
+        for rank in ranks:
+            self._ranks[rank.pid].refresh_trace(rank, moved)
+        for kind in self._kinds if active else ():
             for rank, log in grown:
                 log.refresh(rank, kind, self._comparisons, moved)
         if not moved <= self._comparisons.keys():  # a new group may have taken the place of a destroyed one
@@ -214,6 +168,8 @@ class CallLogs:
 
     def _copy(self, key: int, pid: int) -> _Log:
         file, group = self._ranks[pid].file, self._ranks[pid].groups[key]
+        if group.id >= FIRST_GROUP_ID and (trace := self._ranks[pid].trace):
+            return TraceLog(trace, group)
         if log_kind(key) == LogKind.TAPS:
             return self.histories.log(pid, file, group)
         return RecorderLog(file, group) if log_kind(key) == LogKind.RECORDER else SplitsLog(file, group)
@@ -259,3 +215,4 @@ class CallLogs:
             with contextlib.suppress(OSError, InputError):  # something has deleted the journal already
                 rank.file, self._ranks[pid] = JournalFile(rank.file.path), rank
                 weakref.finalize(rank, rank.file.close)
+                rank.file.trace(rank.start_ticks)  # opens it
