@@ -99,7 +99,7 @@ def test_batch_that_is_still_under_way_when_its_mismatch_is_found(start):
         for _ in range(200):
             dist.barrier()
             time.sleep(0.01)
-        work.wait()
+        dist.Work.wait(work)  # the fake backend has a wait() of its own, which the agent does not see
         wait_for_file("stop")
 
     assert not out_of_sight(start(job, 3, run=[])).finding("mismatch", [1]).waiting
