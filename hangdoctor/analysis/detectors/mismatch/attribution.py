@@ -99,8 +99,9 @@ def caveats(job: Job, calls: Operations, found: Disagreement, attribution: Attri
     rests_on_order = found.aspect in _ORDER_ASPECTS and attribution.culprits == tuple(found.vote.outvoted)
     if attribution.confidence != "proven" or not (is_tie or rests_on_order):
         return
-    if is_tie or not _departing(job, calls, found, baseline.own_step_token):
-        yield from baseline_caveats(job, calls)
+    missing = list(baseline_caveats(job, calls))
+    if missing and (is_tie or not _departing(job, calls, found, baseline.own_step_token)):
+        yield from missing
     if is_tie and (unread := [n for n, call in calls.items() if job.lacks_source(job.ranks[n].frames(call))]):
         yield NoSourceLines(describe.ranks(unread))
 

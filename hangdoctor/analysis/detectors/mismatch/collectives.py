@@ -1,6 +1,5 @@
 """At one position of one group, ranks issued different operations or arguments."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -208,18 +207,21 @@ def _overwritten(job: Job, group: SharedGroup) -> Candidate | None:
     return replace(candidate, facts=[*candidate.facts, CompletedWrongly()], group=group, holds_up_job=False)
 
 
+def _positions_to_compare(group: SharedGroup) -> list[int]:
+    """Ranks with equal histories share one copy of an operation. Only the splits of that can disagree with itself."""
+    first, *others = (group.collectives[number] for number in group.comparable)
+    unshared = {seq for own in others for seq, op in own.items() if first.get(seq) is not op}
+    return sorted(unshared.union(seq for seq, op in first.items() if op.name.startswith("all_to_all")))
+
+
 def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Candidate]:
     """The first mismatch, and if the job got past that one, the first at which it stopped."""
     job, passed_one = graph.job, False
     if overwritten := _overwritten(job, group):
         passed_one = True
         yield overwritten
-    by_position: dict[int, dict[int, Operation]] = defaultdict(dict)
-    for number in group.comparable:
-        for seq, operation in group.collectives[number].items():
-            by_position[seq][number] = operation
-    for seq, calls in sorted(by_position.items()):
-        found = signatures.compare(calls)
+    for seq in _positions_to_compare(group):
+        found = signatures.compare(calls := group.at(seq))
         pairs = [] if found else list(signatures.bad_pairs(calls, group.all_members))
         if not found and not pairs:
             continue
