@@ -1,4 +1,4 @@
-"""Builds the C core and NCCL's profiler plugin. Installs the start-up hook and the examples."""
+"""Builds the C core, NCCL's profiler plugin and the dump scanner. Installs the start-up hook and the examples."""
 
 import runpy
 import sys
@@ -57,8 +57,9 @@ def library(name: str, folders: str, *link_flags: str) -> Extension:
 core = library("hangdoctor.agent._core", "*/native")
 # NCCL loads this one, and Python never does. NCCL closes it with its last communicator, but its handlers must stay.
 nccl_profiler = library("hangdoctor.journal.nccl._profiler", "journal/nccl/native", "-Wl,-z,nodelete")
+dump_repeats = library("hangdoctor.readers.flight_recorder._repeats", "readers/flight_recorder/native")
 
 setup(
-    ext_modules=[core, nccl_profiler] if sys.platform == "linux" else [],
+    ext_modules=[core, nccl_profiler, dump_repeats] if sys.platform == "linux" else [],
     cmdclass={"build_py": BuildWithHook, "build_ext": BuildCoreIfPossible},
 )

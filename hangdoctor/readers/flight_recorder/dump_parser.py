@@ -1,5 +1,6 @@
 """Reads a dump of torch's Flight Recorder, a pickle or JSON, of schema 2.1 or later."""
 
+import contextlib
 import io
 import json
 import pickle
@@ -34,6 +35,7 @@ from hangdoctor.model.recorder_entry import (
     group_of,
     to_operation,
 )
+from hangdoctor.readers.flight_recorder._repeats import without_repeats
 
 Tensors = tuple[Tensor, ...] | None
 _Count = Annotated[int, msgspec.Meta(ge=-1, le=(1 << 63) - 1)]
@@ -42,6 +44,10 @@ _FOLLOWERS = 7
 _CHUNK = 64
 _BUFFER_BYTES = 1 << 16  # with more, malloc gives the memory back after each file, and takes page faults for the next
 _NUMBERS = ("record_id", "collective_seq_id", "p2p_seq_id", "time_created_ns")
+_COMPLETION = "time_discovered_completed_ns"
+_UNUSED_NUMBERS = ("op_id", "time_discovered_started_ns", "duration_ms")
+_CHANGING_KEYS = tuple(map(str.encode, (*_NUMBERS, _COMPLETION, *_UNUSED_NUMBERS)))
+_ROW_LENGTH = len(_NUMBERS) + 2  # with the entry's place and its completion
 MAX_RANKS = 1 << 20
 
 
@@ -173,6 +179,16 @@ def _load(content: bytes, encoding: str) -> object:
         raise DamagedFile(f"it is truncated or damaged ({str(error)[:80] or type(error).__name__})") from None
 
 
+def _load_distinct(content: bytes) -> "tuple[object, array[int]] | None":
+    """Most entries repeat an earlier one, and building them would take most of the time."""
+    if found := content.startswith(b"\x80") and without_repeats(content, _CHANGING_KEYS, _ROW_LENGTH - 1):
+        rest, count, rows = found
+        with contextlib.suppress(DamagedFile):  # an entry that was left out may hold an object that others share
+            entries = loaded.get("entries") if isinstance(loaded := _load(rest, ""), dict) else None
+            return (loaded, array("q", rows)) if isinstance(entries, list) and len(entries) == count else None
+    return None
+
+
 @lru_cache(maxsize=1024)
 def _tensors(dtypes: tuple[str, ...], sizes: tuple[tuple[int, ...], ...]) -> Tensors:
     if len(dtypes) != len(sizes):
@@ -193,17 +209,8 @@ def _members(ranks: str | tuple[int, ...]) -> Sequence[int]:
     return range(len(members)) if members == [*range(len(members))] else tuple(members)
 
 
-def _own_keys(entries: list[dict[str, Any]], *names: str) -> list[str]:
-    """The entries share their keys, and a lookup with that very string need not compare the text."""
-    own = {key: key for entry in entries[:1] for key in entry}
-    return [own.get(name, name) for name in names]
-
-
 class _Calls:
-    def __init__(self, entries: list[dict[str, Any]]) -> None:
-        shapes = dict(zip(map(len, entries), entries, strict=True)).values()  # an entry may lack its frames
-        fields = [field for field in _Described.__struct_fields__ if all(field in entry for entry in shapes)]
-        self._described = itemgetter(*_own_keys(entries, "profiling_name", *fields))
+    def __init__(self) -> None:
         self._followers: defaultdict[int, list[tuple[object, int]]] = defaultdict(list)
         self.has_untracked = False
         self.known: dict[RecorderCall, int] = {}
@@ -239,22 +246,14 @@ class _Calls:
         `place` is that of the call before these.
         """
         followers = self._followers
-        for entry, described in zip(entries, map(self._described, entries), strict=True):
-            earlier = followers[place]
+        for entry in entries:
+            described, earlier = [*map(entry.get, _Described.__struct_fields__)], followers[place]
             for seen, place in earlier:  # noqa: B007
                 if seen == described:
                     break
             else:
                 earlier[:] = [(described, place := self._place(entry)), *earlier[:_FOLLOWERS]]
             yield place
-
-
-def _flags(entries: list[dict[str, Any]], has_untracked: bool, retired: str, state: str) -> bytearray:
-    flags = bytearray([(e.get(retired) is True) + COMPLETED * (e.get(state) == "completed") for e in entries])
-    for at, entry in enumerate(entries if has_untracked else ()):
-        if completed_ns := entry.get("time_discovered_completed_ns"):
-            flags[at] |= _AT_ONCE * (completed_ns - entry.get("time_created_ns", 0) < AT_ONCE_NS)
-    return flags
 
 
 def _take_chunks(entries: list[Any]) -> Iterator[list[dict[str, Any]]]:
@@ -265,19 +264,30 @@ def _take_chunks(entries: list[Any]) -> Iterator[list[dict[str, Any]]]:
         yield chunk
 
 
-def _condense(given: _Dump) -> Dump:
+def _flags(entries: list[dict[str, Any]]) -> list[int]:
+    return [(e.get("retired") is True) + COMPLETED * (e.get("state") == "completed") for e in entries]
+
+
+def _condense(given: _Dump, rows: "array[int] | None") -> Dump:
+    """`rows` describe all entries, if `given` has only the distinct ones."""
     entries = given.entries or []
-    calls, kinds, flags = _Calls(entries), array("q"), bytearray()
-    numbers = {field: array("q") for field in _own_keys(entries, *_NUMBERS)}
-    flag_keys = _own_keys(entries, "retired", "state")
+    calls, kinds, flags = _Calls(), array("q"), bytearray()
+    numbers, completions = {field: array("q") for field in _NUMBERS}, array("q")
     present = {field for field in _NUMBERS if entries and field in entries[0]}
     for chunk in _take_chunks(entries):
         kinds.fromlist([*calls.places(chunk, kinds[-1] if kinds else -1)])
         for field, column in numbers.items():
             column.fromlist([*map(itemgetter(field), chunk)] if field in present else [0] * len(chunk))
-        flags += _flags(chunk, calls.has_untracked, *flag_keys)
+        flags.extend(_flags(chunk))
+        completions.fromlist([e.get(_COMPLETION) or 0 for e in chunk] if calls.has_untracked else [0] * len(chunk))
     records, seqs, p2p_seqs, times = numbers.values()
+    if rows is not None:
+        places, records, seqs, p2p_seqs, times, completions = (rows[at::_ROW_LENGTH] for at in range(_ROW_LENGTH))
+        kinds, flags = array("q", map(kinds.tolist().__getitem__, places)), bytearray(map(flags.__getitem__, places))
     known = list(calls.known)
+    for at, completed_ns in enumerate(completions if calls.has_untracked else ()):
+        if completed_ns and known[kinds[at]].may_be_untracked:
+            flags[at] |= _AT_ONCE * (completed_ns - times[at] < AT_ONCE_NS)
     by_last_use = (known[kind] for kind in reversed(dict.fromkeys(reversed(kinds))))
     return Dump(
         Columns(known, kinds, records, seqs, p2p_seqs, times, bytes(flags)),
@@ -312,12 +322,12 @@ def _check_calls_are_named(dump: Dump) -> None:
 
 def parse(content: bytes, encoding: str = "utf-8") -> Dump:
     """`encoding` applies to JSON."""
-    loaded = _load(content, encoding)
+    loaded, rows = _load_distinct(content) or (_load(content, encoding), None)
     if not isinstance(loaded, dict) or loaded.keys().isdisjoint(("entries", "pg_config", "pg_status")):
         raise UnrelatedFile("it is not a Flight Recorder dump")
     _check_schema(str(loaded.get("version", "2.1")))
     try:
-        dump = _condense(msgspec.convert(loaded, _Dump, strict=False, str_keys=False))
+        dump = _condense(msgspec.convert(loaded, _Dump, strict=False, str_keys=False), rows)
     except (msgspec.ValidationError, ValueError, TypeError, KeyError, OverflowError, AttributeError) as error:
         raise DamagedFile(f"it is not a complete Flight Recorder dump ({str(error)[:120]})") from None
     _check_calls_are_named(dump)
