@@ -18,6 +18,7 @@ from support.processes import descendants, has_ended, signal_each, status_of
 
 import hangdoctor
 from hangdoctor.agent import _core
+from hangdoctor.agent.torch import offsets
 from hangdoctor.analysis.align.signatures import family
 from hangdoctor.collectors.journals.journal_folder import read_folder
 from hangdoctor.journal import layout
@@ -85,6 +86,43 @@ def test_async_coalesced_and_batched_work(start):
     assert (coalesced.name, [t.shape for t in coalesced.inputs]) == ("all_reduce_coalesced", [(2,), (3,)])
     assert [(op.name, op.state) for op in (send, recv)] == [("send", "finished"), ("recv", "finished")]
     assert (unanswered.seq, unanswered.state, unanswered.waited_ns) == (3, "issued", 0)
+
+
+def test_only_torchs_own_synchronous_call_is_taken_to_wait_at_once(start):
+    def job(rank):
+        dist.all_reduce(torch.ones(1))
+        options = dist.AllreduceOptions()
+        with contextlib.suppress(AttributeError):
+            options.asyncOp = False
+        work = dist.group.WORLD.allreduce([torch.ones(2)], options)
+        dist.all_reduce(torch.ones(3))
+        time.sleep(0.2)
+        work.wait()
+        return hasattr(options, "asyncOp") and offsets.is_allowed(str(torch.__version__))
+
+    job = start(job, 1, park=True)
+    at_once, later, _ = job.histories()[0].operations
+    assert (at_once.waited_ns == at_once.returned_ns) == job.results()[0] and at_once.state == later.state == "finished"
+    assert later.waited_ns - later.returned_ns >= 200_000_000
+
+
+def test_call_that_an_exception_parts_from_its_wait_does_not_stay_open(start):
+    def job(rank):
+        def interrupt(frame, event, function):
+            if event == "c_return" and function.__name__ == "allreduce":
+                raise TimeoutError
+
+        for _ in range(2 * layout.TAP_OPEN.slots):
+            with contextlib.suppress(TimeoutError):
+                sys.setprofile(interrupt)
+                dist.all_reduce(torch.ones(1))
+        dist.barrier()
+
+    job = start(job, 1, park=True, env={"TORCH_FR_BUFFER_SIZE": "0"})
+    job.results()
+    (snapshot,) = read_folder(job.journals)
+    *interrupted, barrier = snapshot.ranks[0].operations
+    assert {(op.state, op.waited_ns) for op in interrupted} == {("unknown", 0)} and barrier.state == "finished"
 
 
 def test_groups_threads_and_set_up_calls(start):

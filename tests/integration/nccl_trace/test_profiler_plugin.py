@@ -1,6 +1,7 @@
 """What the profiler plugin writes, with no coordinator. Its caller is a stand-in, which checks every result."""
 
 import contextlib
+import itertools
 import os
 import random
 import subprocess
@@ -8,11 +9,16 @@ import subprocess
 import pytest
 from support.nccl_caller import plugin_variables
 
+from hangdoctor.analysis.align import signatures
+from hangdoctor.analysis.align.digests import classes
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.journal import layout
+from hangdoctor.journal.nccl.call_log import TraceLog, read_digests
 from hangdoctor.journal.nccl.file import TraceFile
+from hangdoctor.journal.nccl.history import to_group
 from hangdoctor.journal.nccl.join import add_trace
 from hangdoctor.journal.nccl.plugin import library_path
+from hangdoctor.model.call_log import Digest
 from hangdoctor.model.errors import InputError
 from hangdoctor.model.operations import Tensor
 from hangdoctor.model.snapshot import Process, Snapshot
@@ -87,6 +93,41 @@ def test_kernel_events_give_each_replay_its_calls_and_their_states(call):
     replayed = [(op.seq, op.capture, op.state) for op in process.operations]
     assert replayed == [(1, 1, "finished"), (2, 2, "finished"), (3, 1, "finished"), (4, 2, "finished")]
     assert [group.issued for group in process.groups] == [4]
+
+
+def logged(path):
+    """The log and the digest of each communicator."""
+    with contextlib.closing(TraceFile(path)) as file:
+        groups = {group.id: group for group in map(to_group, file.communicators())}
+        return [(TraceLog(file, groups[id_]), Digest(0, 0, at, sums)) for id_, _, at, sums in read_digests(file)]
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_digests_differ_exactly_where_the_analysis_sees_a_mismatch(call, version):
+    parts = ["4 0 ncclFloat32", "4 0 ncclInt32", "8 0 ncclBfloat16", "16 0 Unknown", "16 0 ncclFloat8e4m3", "5"]
+    calls = [f"{name} {part}" for name in ("AllReduce", "AllGather", "ReduceScatter", "Reduce") for part in parts]
+    calls += ["Reduce 4 1", "Broadcast 4 0", "Broadcast 4 1", "Broadcast 16 1 Unknown"]
+    (path,) = call([step for n, each in enumerate(calls) for step in (f"init a{n} 2 0", each)], version=version)
+    groups = logged(path)
+    assert len(groups) == len(calls)
+    for pair in itertools.combinations(groups, 2):
+        made = {n: log.excerpt(1, 1).calls[0] for n, (log, _) in enumerate(pair)}
+        found = classes({n: digest for n, (_, digest) in enumerate(pair)})
+        assert (len(found.by_sum) == 2) == bool(signatures.compare(made)), made
+
+
+def test_log_that_has_wrapped_has_the_latest_collectives(call):
+    calls = layout.TRACE_LOGGED_CALLS + 10
+    (path,) = call([INIT, f"time {calls} AllReduce", "time 5000 Send", "AllGather 2"])
+    ((log, digest),) = logged(path)
+    assert digest.position == calls + 1 and sorted(log.range(1, calls + 1).calls) == list(range(12, calls + 2))
+    assert [op.name for op in log.excerpt(calls + 1, 2).calls] == ["all_reduce", "all_gather"]
+
+
+def test_trace_from_before_the_call_log_still_opens(call):
+    (path,) = call([INIT, "AllReduce 8"])
+    os.truncate(path, 536_632)
+    assert [op.seq for op in read(path)[0].operations] == [1] and not logged(path)
 
 
 def test_counts_outlast_the_ring(call):
