@@ -108,7 +108,7 @@ def enable_cuda_events(torch_cuda: dict[str, Any], torch_bindings: dict[str, Any
     """Takes the two modules' namespaces. CUDA events are recorded once torch has initialised CUDA."""
 
 def record_step_event() -> None: ...
-def set_capture(on_captured: Callable[[int, int, int, int, int, int, int, int, bytes], None] | None, /) -> None:
+def set_capture(on_captured: Callable[[int, int, int, int, int, int, int, int, int, bytes], None] | None, /) -> None:
     """Until it is given None, operations that are being captured go to this function instead of the journal."""
 
 def count_captured(slot: int, steps: int, /) -> None:

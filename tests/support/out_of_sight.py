@@ -32,7 +32,7 @@ def out_of_sight(job):
     coordinator.send_signal(signal.SIGSTOP)
     job.wait_for(lambda: coordinator.status() == psutil.STATUS_STOPPED)
     (job.folder / "go").touch()
-    job.wait_for(lambda: "overwritten" in job.stdout)
+    job.wait_for(lambda: job.stdout.count("overwritten") >= job.ranks)  # the fake backend does not keep them together
     coordinator.send_signal(signal.SIGCONT)
     (job.folder / "resumed").touch()
     return job

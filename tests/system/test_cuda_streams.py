@@ -514,15 +514,20 @@ def test_polling_survives_any_value_in_the_journal(launch):
     assert launch(job, 1, park=True, run=["--stall-after=1000"]).results()[0][-1] == "zeros"
 
 
+@pytest.mark.parametrize("is_batched", [False, True])
 @pytest.mark.parametrize("is_healthy", [False, True])
-def test_one_replay_of_another_graph_that_the_job_runs_past(launch, is_healthy):
+def test_one_replay_of_another_graph_that_the_job_runs_past(launch, is_healthy, is_batched):
     """Rank 0 makes the same calls with no graph."""
 
-    def job(rank, is_healthy):
+    def job(rank, is_healthy, is_batched):
         def step(size):
-            for _ in range(3):
-                dist.all_reduce(torch.ones(4))
-            dist.all_reduce(torch.ones(size))
+            dist.all_reduce(torch.ones(3))
+            if is_batched:
+                dist.group.WORLD._start_coalescing(torch.device("cpu"))
+            for each in (4, 5, size):
+                dist.all_reduce(torch.ones(each))
+            if is_batched:
+                dist.group.WORLD._end_coalescing(torch.device("cpu"))
 
         device = Device(rank)
         join_on_device()
@@ -536,7 +541,7 @@ def test_one_replay_of_another_graph_that_the_job_runs_past(launch, is_healthy):
         overwrite_ring()
         wait_for_coordinator()
 
-    job = out_of_sight(launch(job, init=False, run=[], is_healthy=is_healthy))
+    job = out_of_sight(launch(job, init=False, run=[], is_healthy=is_healthy, is_batched=is_batched))
     if is_healthy:
         job.assert_healthy()
     else:

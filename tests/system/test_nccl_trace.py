@@ -51,6 +51,16 @@ def test_rank_with_no_python_that_skips_a_collective(start_ranks, level, version
 def test_counts_that_differ(start_ranks, version):
     job = start_ranks([[f"AllReduce {count}", FOR_EVER] for count in (1024, 1024, 512)], version=version)
     assert job.finding("mismatch", [2]).operations[0].seq == 21
+    job.wait_for(lambda: "HUNG" in job.stderr)
+
+
+@pytest.mark.parametrize(
+    "rest", [["use 1", *STEPS * 3], ["AllReduce 8", "sync", "sleep 4"] * 2], ids=["other communicator", "long steps"]
+)
+def test_job_that_goes_on_after_a_mismatch_is_never_called_hung(start_ranks, rest):
+    ranks = [[f"init def 3 {r}", "use 0", f"Broadcast 8 {int(r == 1)}", "sync", *rest] for r in range(3)]
+    job = start_ranks(ranks, flags=())
+    assert job.wait() == 0 and job.finding("mismatch", [1]) and "HUNG" not in job.stderr
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,10 @@ struct op *op_returned(int slot, uint64_t id); /* NULL once it has been closed *
 void close_op(int slot, uint32_t flags);
 void attach_work(int slot, PyObject *work);
 /* For a Work that its caller waits for at once. That needs no weak reference, and no time for the wait. */
-static inline void attach_awaited_work(int slot, PyObject *work) { state.works[slot].work = work; }
+static inline void attach_awaited_work(int slot, PyObject *work) {
+    state.works[slot].work = work;
+    state.awaited_at_once++;
+}
 static inline bool is_awaited_at_once(int slot) { return state.works[slot].work && !state.works[slot].weak; }
 void block_batch(uint32_t batch, bool blocks);
 void attach_batch(uint32_t batch, PyObject *work);

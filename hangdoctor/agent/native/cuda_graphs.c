@@ -77,8 +77,9 @@ int capture_op(int slot, const struct op *op) {
     }
     PyObject *callback = Py_NewRef(state.on_captured);
     Py_ssize_t size = op->details_size <= INLINE_DETAILS ? op->details_size : 0;
-    PyObject *done = PyObject_CallFunction(callback, "iIIIIiiiy#", slot, group->serial, op->name, op->site, op->flags,
-                                           op->peer, op->tag, op->reduce_op, op->details, size);
+    PyObject *done = PyObject_CallFunction(callback, "IiIIIIiiiy#", state.groups[slot].batch, slot, group->serial,
+                                           op->name, op->site, op->flags, op->peer, op->tag, op->reduce_op,
+                                           op->details, size);
     Py_DECREF(callback);
     Py_XDECREF(done);
     return !done && report_internal_error(LOST_OPERATIONS) ? -1 : 1;
@@ -131,6 +132,10 @@ static void log_replayed_calls(PyObject *known, const uint64_t firsts[MAX_GRAPH_
         memcpy(&op, templates + call.template * sizeof op, sizeof op);
         op.seq = firsts[call.sequence] + call.among_sequence;
         op.entered_ns = entered_ns + call.among_captured; /* as journal/replays.py numbers them */
+        if (op.batch) { /* it follows that position, and no operation of the history stands for it */
+            op.seq--, op.entered_ns = entered_ns - 1;
+            state.groups[call.group_slot].batched++;
+        }
         log_collective((int)call.group_slot, &op, op.seq);
     }
 }

@@ -1,16 +1,13 @@
 /* Unfinished operations. They stay outside the ring, each with a weak reference to its Work. */
 #include "agent.h"
 
+#include <pthread.h>
+
 static bool work_is_alive(int slot) {
-    return !state.works[slot].weak || ((PyWeakReference *)state.works[slot].weak)->wr_object == state.works[slot].work;
+    return ((PyWeakReference *)state.works[slot].weak)->wr_object == state.works[slot].work;
 }
 
-/* An exception can come between a call and its wait. That shows when the thread makes its next call. */
-static bool is_abandoned(int slot, uint64_t calling_thread) {
-    const struct op *op = &journal->tap_open[slot];
-    if (!is_awaited_at_once(slot)) return !work_is_alive(slot);
-    return op->thread == calling_thread && !(op->flags & OP_BLOCKING);
-}
+static bool is_this_threads(int slot) { return journal->tap_open[slot].thread == (uint64_t)pthread_self(); }
 
 HOT void close_op(int slot, uint32_t flags) {
     struct op *op = &journal->tap_open[slot];
@@ -19,15 +16,22 @@ HOT void close_op(int slot, uint32_t flags) {
     op_append(journal->tap_ring, TAP_RING_SLOTS, &journal->header.tap_closed, op);
     PUBLISH(op->id, 0);
     journal->header.tap_events++;
+    state.awaited_at_once -= is_awaited_at_once(slot);
     state.works[slot].work = NULL;
     Py_CLEAR(state.works[slot].weak);
 }
 
-static int vacant_slot(uint64_t calling_thread) {
+/* An exception can come between a call and its wait. That shows when the thread makes its next call. */
+static COLD void close_abandoned(void) {
+    for (int slot = 0, used = tap_slots_in_use(); slot < used; slot++)
+        if (is_awaited_at_once(slot) && is_this_threads(slot)) close_op(slot, OP_UNTRACKED);
+}
+
+static int vacant_slot(void) {
     int oldest = -1;
     for (int slot = 0; slot < TAP_OPEN_SLOTS; slot++) {
         struct op *op = &journal->tap_open[slot];
-        if (op->id && is_abandoned(slot, calling_thread)) close_op(slot, OP_UNTRACKED);
+        if (op->id && state.works[slot].weak && !work_is_alive(slot)) close_op(slot, OP_UNTRACKED);
         if (!op->id) return slot;
         if (!(op->flags & OP_BLOCKING) && (oldest < 0 || op->id < journal->tap_open[oldest].id)) oldest = slot;
     }
@@ -36,7 +40,8 @@ static int vacant_slot(uint64_t calling_thread) {
 }
 
 HOT int open_op(struct op *op) {
-    int slot = vacant_slot(op->thread);
+    if (state.awaited_at_once) close_abandoned();
+    int slot = vacant_slot();
     if (slot < 0) { /* a thread is blocked in every slot */
         record_loss(LOST_OPERATIONS);
         return -1;
@@ -88,7 +93,8 @@ void attach_batch(uint32_t batch, PyObject *work) {
 HOT int next_slot_of_work(PyObject *work, int after) {
     if (!journal_is_grown()) return -1;
     for (int slot = after + 1, used = tap_slots_in_use(); slot < used; slot++)
-        if (state.works[slot].work == work && work_is_alive(slot)) return slot;
+        if (state.works[slot].work == work && (state.works[slot].weak ? work_is_alive(slot) : is_this_threads(slot)))
+            return slot;
     return -1;
 }
 

@@ -82,6 +82,8 @@ struct state {
     uint64_t worker_count, last_worker;
     PyObject *on_captured; /* Python's callback, while a CUDA graph is being captured */
     uint32_t last_batch, last_waited_group;
+    uint32_t awaited_at_once;        /* how many open operations have a Work with no weak reference */
+    const PyTypeObject *waited_type; /* only compared: a subclass of Work may have a wait() that is not tapped */
     uint64_t last_call_ns;
     bool calls_are_far_apart; /* so the job's own work evicts the agent from the CPU caches between them */
     struct known_group last_group; /* a copy that borrows its reference */

@@ -109,7 +109,7 @@ static void leave_call(PyObject *object, struct call *call, PyObject *work) {
     } else if (work != Py_None || op->batch || record_op_event(call->slot, CUDA_EVENT_AFTER, call->device)) {
         op->flags &= ~(uint32_t)OP_BLOCKING;
         if (op->batch) return;
-        if (call->is_awaited_at_once && work != Py_None) attach_awaited_work(call->slot, work);
+        if (call->is_awaited_at_once && Py_TYPE(work) == state.waited_type) attach_awaited_work(call->slot, work);
         else attach_work(call->slot, work);
     }
 }

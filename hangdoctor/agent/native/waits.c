@@ -32,6 +32,7 @@ HOT void end_wait(PyObject *work, bool failed) {
 
 HOT PyObject *call_wait(PyObject *callable, PyObject *const *args, size_t flagged, PyObject *keywords) {
     PyObject *work = PyVectorcall_NARGS(flagged) ? args[0] : Py_None;
+    if (work != Py_None) state.waited_type = Py_TYPE(work);
     begin_wait(work);
     PyObject *result = call_original((struct wrapper *)callable, args, flagged, keywords);
     end_wait(work, !result);

@@ -28,16 +28,21 @@ class _Capture:
         self._templates: dict[bytes, int] = {}
         self._calls = bytearray()
 
+    def _log(self, slot: int, serial: int, name: int, site: int, is_batched: bool, *arguments: Any) -> None:
+        """Each replay adds this collective to the call log."""
+        peer, tag, reduce_op, details = arguments
+        earlier = self._sequences.setdefault(sequence := (slot, serial, 0, 0, 0), 0)
+        record = OP.pack(*[0] * 9, name, serial, site, 0, 0, peer, tag, reduce_op, len(details), is_batched, details)
+        template = self._templates.setdefault(record, len(self._templates))
+        index = list(self._sequences).index(sequence)
+        self._calls += CAPTURED_CALL.pack(index, template, len(self._contents), earlier, slot)
+
     def _keep(self, slot: int, serial: int, name: int, site: int, flags: int, *arguments: Any) -> None:
         peer, tag, reduce_op, details = arguments
         sequence = (slot, serial, name, peer, tag) if flags & OP_P2P else (slot, serial, 0, 0, 0)
-        earlier = self._sequences[sequence]
-        self._sequences[sequence] += 1
         if name and not flags & OP_P2P:
-            record = OP.pack(*[0] * 9, name, serial, site, 0, 0, peer, tag, reduce_op, len(details), 0, details)
-            template = self._templates.setdefault(record, len(self._templates))
-            index = list(self._sequences).index(sequence)
-            self._calls += CAPTURED_CALL.pack(index, template, len(self._contents), earlier, slot)
+            self._log(slot, serial, name, site, False, *arguments)
+        self._sequences[sequence] += 1
         self._contents.append(_core.intern(encode([serial, name, site, flags, peer, tag, reduce_op, details.hex()])))
 
     def _catch_up(self, slot: int) -> int:
@@ -48,10 +53,12 @@ class _Capture:
         self._expected[slot] = counter
         return counter
 
-    def add(self, slot: int, serial: int, name: int, site: int, flags: int, *arguments: Any) -> None:
+    def add(self, batch: int, slot: int, serial: int, name: int, site: int, flags: int, *arguments: Any) -> None:
         if slot in self._groups:
             self._catch_up(slot)
             if flags & OP_IRREGULAR and not flags & OP_P2P:
+                if batch and name:
+                    self._log(slot, serial, name, site, True, *arguments)
                 return  # only the counter knows how many positions it takes
             self._expected[slot] += 1
         self._keep(slot, serial, name, site, flags, *arguments)

@@ -23,7 +23,7 @@ generation = launch.integer(os.environ, GENERATION_VARIABLE) or 0  # of the pres
 # By id, with a weak reference: hashing or holding a group would change what the job sees.
 _known: dict[int, tuple["weakref.ref[Any]", tuple[int, int]]] = {}
 _device_slots: set[int] = set()
-_times_made: dict[tuple[int, str], int] = {}
+_times_made: dict[tuple[object, ...], int] = {}
 
 
 def reset_after_fork() -> None:
@@ -78,24 +78,26 @@ def _rank_and_size(group: Any) -> tuple[int, int]:
     return (group.rank(), group.size()) if is_torchs_own else (0, 0)
 
 
-def _count_making(name: str) -> int:
-    """How often the name was used before. One that torch derives from the members comes back with a new group."""
+def _count_making(name: str, members: int) -> int:
+    """How often it was made before. A name that torch derives from the members comes back with a new group."""
     if not name or name.isdecimal():
         return 0
-    count = _times_made[generation, name] = _times_made.get((generation, name), -1) + 1
+    key = worlds.own_numbering, generation, name, members
+    count = _times_made[key] = _times_made.get(key, -1) + 1
     return count
 
 
 def _add(group: Any, created_ns: int) -> tuple[int, int]:
     world = torch_world()
     name = str(world.pg_names.get(group, ""))
-    label, remade = str(getattr(group, "group_desc", "")) if name else "", _count_making(name)
+    label = str(getattr(group, "group_desc", "")) if name else ""
     if alone := worlds.stand_alone(group):
         key, _, size = alone.membership
         # The Flight Recorder cannot tell groups with no name apart, so none of its entries may match this one.
         name, label = name or key, name or key.rpartition("#")[0]
     membership, made_before = alone or (worlds.own_numbering, generation)
     members = intern_members(range(size)) if alone else _members(group, world)
+    remade = 0 if alone else _count_making(name, members)  # a stand-alone group is told apart by its store
     slots: list[int] = []
     for backend in _backends(group, world):
         flags = 0 if backend in _HOST_BACKENDS else GROUP_ON_DEVICE

@@ -90,6 +90,7 @@ def test_async_coalesced_and_batched_work(start):
 
 def test_only_torchs_own_synchronous_call_is_taken_to_wait_at_once(start):
     def job(rank):
+        dist.barrier()  # shows the agent that it sees the wait of this backend's Work
         dist.all_reduce(torch.ones(1))
         options = dist.AllreduceOptions()
         with contextlib.suppress(AttributeError):
@@ -101,28 +102,32 @@ def test_only_torchs_own_synchronous_call_is_taken_to_wait_at_once(start):
         return hasattr(options, "asyncOp") and offsets.is_allowed(str(torch.__version__))
 
     job = start(job, 1, park=True)
-    at_once, later, _ = job.histories()[0].operations
+    _, at_once, later, _ = job.histories()[0].operations
     assert (at_once.waited_ns == at_once.returned_ns) == job.results()[0] and at_once.state == later.state == "finished"
     assert later.waited_ns - later.returned_ns >= 200_000_000
 
 
-def test_call_that_an_exception_parts_from_its_wait_does_not_stay_open(start):
+def test_call_that_an_exception_parts_from_its_wait_is_never_taken_for_a_later_one(start):
     def job(rank):
         def interrupt(frame, event, function):
             if event == "c_return" and function.__name__ == "allreduce":
                 raise TimeoutError
 
-        for _ in range(2 * layout.TAP_OPEN.slots):
+        dist.barrier()
+        earlier = dist.barrier(async_op=True)  # takes the first slot, and leaves it free for the last call
+        for _ in range(20):
             with contextlib.suppress(TimeoutError):
                 sys.setprofile(interrupt)
                 dist.all_reduce(torch.ones(1))
+        earlier.wait()
         dist.barrier()
 
     job = start(job, 1, park=True, env={"TORCH_FR_BUFFER_SIZE": "0"})
     job.results()
     (snapshot,) = read_folder(job.journals)
-    *interrupted, barrier = snapshot.ranks[0].operations
-    assert {(op.state, op.waited_ns) for op in interrupted} == {("unknown", 0)} and barrier.state == "finished"
+    _, _, *interrupted, barrier = snapshot.ranks[0].operations
+    assert {op.state for op in interrupted} <= {"unknown", "issued"} and not any(op.waited_ns for op in interrupted)
+    assert barrier.state == "finished" and interrupted[0].state == "unknown"
 
 
 def test_groups_threads_and_set_up_calls(start):

@@ -123,6 +123,24 @@ def test_batch_on_only_some_ranks_is_no_fault(start):
     out_of_sight(start(job, 3, run=[])).assert_healthy()
 
 
+def test_link_that_one_rank_makes_again_with_other_peers_is_one_group(start):
+    def job(rank):
+        c10d = dist.distributed_c10d
+        for file, members in (("first", [0, 3]), ("second", [0, 1, 2])):
+            if rank in members:
+                size, store = len(members), dist.PrefixStore("weights", dist.FileStore(file, len(members)))
+                place = (size, members.index(rank), [], "gloo", store, "weights")
+                group, _ = c10d._new_process_group_helper(*place, timeout=c10d.default_pg_timeout)
+                c10d._world.pg_group_ranks[group] = {n: n for n in range(size)}
+                dist.barrier(group)
+                time.sleep(100 * (rank == 2))
+                dist.barrier(group)
+                dist.destroy_process_group(group)
+        time.sleep(100)
+
+    start(job, 4).finding("absent", [2])
+
+
 @pytest.mark.parametrize("wrong_round", [0, 2, None])
 def test_group_that_is_made_again_with_the_same_name(start, wrong_round):
     """The fake backend lets rank 0 of the healthy job stay a round behind."""

@@ -12,6 +12,7 @@ from hangdoctor.analysis.align.group import SharedGroup
 from hangdoctor.analysis.align.job import Job
 from hangdoctor.analysis.align.signatures import BadPair, Disagreement
 from hangdoctor.analysis.candidate import Candidate, blame, nobody
+from hangdoctor.analysis.detectors.mismatch import unseen_ends
 from hangdoctor.analysis.detectors.mismatch.attribution import (
     Operations,
     attribute,
@@ -28,13 +29,11 @@ from hangdoctor.analysis.detectors.missing_evidence import truncation
 from hangdoctor.analysis.facts import Call, Fact, Who
 from hangdoctor.analysis.graph.wait_graph import WaitGraph
 from hangdoctor.analysis.graph.waits import Wait
-from hangdoctor.model.operations import Operation
 
 _MAX_SIDES = 8
 _MAX_PAIRS = 16
 _SOON_AFTER = 8  # operations
 _PASSING_S = 5.0
-_HOST_AHEAD_NS = 1_000_000_000
 
 
 class Side(Struct, frozen=True):
@@ -167,17 +166,11 @@ def _can_be_judged(job: Job, group: SharedGroup, seq: int, calls: Operations) ->
     )
 
 
-def _has_ended(graph: WaitGraph, group: SharedGroup, number: int, call: Operation) -> bool:
-    """An NCCL trace may not show the end. What followed then does: a host soon stops when its device does."""
-    if call.source != "nccl" or call.state != "unknown":
-        return call.state == "finished"
-    has_gone_on = next(reversed(group.collectives[number].values())).entered_ns - call.entered_ns >= _HOST_AHEAD_NS
-    return has_gone_on or (number in graph.exits and graph.exits[number].role == "clean")
-
-
-def _has_completed(graph: WaitGraph, group: SharedGroup, calls: Operations) -> bool:
+def _has_completed(graph: WaitGraph, calls: Operations) -> bool:
+    if unseen_ends.are_unseen(calls):
+        return unseen_ends.have_ended(graph, calls)
     has_failed = any(wait.failed and wait.call is calls[number] for number in calls for wait in graph.waits[number])
-    return all(_has_ended(graph, group, number, call) for number, call in calls.items()) and not has_failed
+    return all(op.state == "finished" for op in calls.values()) and not has_failed
 
 
 def _is_passing(graph: WaitGraph, wait: Wait, seq: int) -> bool:
@@ -225,8 +218,9 @@ def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Candidate]:
         pairs = [] if found else list(signatures.bad_pairs(calls, group.all_members))
         if not found and not pairs:
             continue
-        has_completed = _has_completed(graph, group, calls)
-        if has_completed and passed_one:
+        has_completed, is_unseen = _has_completed(graph, calls), unseen_ends.are_unseen(calls)
+        may_have_completed = has_completed or (is_unseen and not unseen_ends.hold_up_job(graph, calls))
+        if may_have_completed and passed_one:
             continue
         if not _can_be_judged(job, group, seq, calls):
             return
@@ -239,6 +233,8 @@ def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Candidate]:
             # Past a mismatch of anything but the reduce op, later pairings cannot be trusted.
             holds_up_job = not (found and found.aspect == "reduce op") and _led_to_trouble(graph, group, seq, calls)
             candidate = replace(candidate, facts=[*candidate.facts, CompletedWrongly()], holds_up_job=holds_up_job)
+        if is_unseen:
+            candidate = replace(candidate, holds_up_job=unseen_ends.hold_up_job(graph, calls))
         yield candidate
         if candidate.holds_up_job:
             return
