@@ -123,6 +123,21 @@ def test_batch_on_only_some_ranks_is_no_fault(start):
     out_of_sight(start(job, 3, run=[])).assert_healthy()
 
 
+def test_mismatch_that_nobody_waits_for_does_not_end_the_job(start):
+    """The agent does not see the wait of the fake backend, so to it each Work is dropped."""
+
+    def job(rank):
+        group = fake_group()
+        for step in range(3):
+            dist.all_reduce(torch.ones(2 + ((rank, step) == (1, 0))), group=group)
+        for _ in range(10):
+            dist.barrier()
+            time.sleep(0.5)
+
+    job = start(job, 3, run=["--on-hang=kill"])
+    assert job.wait() == 0 and job.finding("mismatch", [1]) and job.diagnosis().state == "failed"
+
+
 def test_link_that_one_rank_makes_again_with_other_peers_is_one_group(start):
     def job(rank):
         c10d = dist.distributed_c10d

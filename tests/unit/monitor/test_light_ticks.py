@@ -2,6 +2,7 @@
 
 import pytest
 
+from hangdoctor.cli.coordinate import TerminalRenderer
 from hangdoctor.journal import launch
 from hangdoctor.monitor.coordinator import _LIGHT_TICKS, Coordinator
 from hangdoctor.monitor.registry import Registry
@@ -9,7 +10,7 @@ from hangdoctor.monitor.registry import Registry
 
 @pytest.fixture
 def is_next_tick_full(tmp_path, monkeypatch):
-    coordinator, full_ticks = Coordinator(tmp_path, -1, None, renderer=None), []
+    coordinator, full_ticks = Coordinator(tmp_path, -1, None, TerminalRenderer()), []
     monkeypatch.setattr(Registry, "refresh", lambda *arguments: full_ticks.append(True))
 
     def tick(shows_only_progress=True):

@@ -49,6 +49,8 @@ def uneven_loops(job: Job, odd: RankCall, usual: RankCall) -> Fact | None:
     rounds = looping.times_called(looping)
     if looping.operation is None or rounds < 2 or rounds < 2 * left.times_called(left):
         return None
+    if looping.frames == left.frames:  # both are at one place, or no place is known
+        return None
     loops = looping.loops(job)
     if not left.times_called(looping) or (loops and loops <= left.loops(job)):
         return None
