@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 ROUNDS = 5
@@ -31,7 +32,9 @@ for step in range(3000):
 """
 
 
-def start_nodes(folder: str, layout: tuple[int, ...], script: list[str]) -> list[subprocess.Popen[bytes]]:
+def start_nodes(
+    folder: str, layout: tuple[int, ...], script: list[str], flags: Sequence[str] = ()
+) -> list[subprocess.Popen[bytes]]:
     """One `hangdoctor run` at default settings for each node, with so many ranks. They meet over loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -39,7 +42,7 @@ def start_nodes(folder: str, layout: tuple[int, ...], script: list[str]) -> list
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
     return [
         subprocess.Popen(
-            [*HANGDOCTOR, "run", "--", *torchrun, f"--node-rank={node}", f"--nproc-per-node={ranks}", *script],
+            [*HANGDOCTOR, "run", *flags, "--", *torchrun, f"--node-rank={node}", f"--nproc-per-node={ranks}", *script],
             cwd=folder,
             env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,

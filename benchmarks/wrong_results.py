@@ -3,7 +3,7 @@
 python benchmarks/wrong_results.py [ROUNDS [LOOP ...]]
 
 The two nodes are two `hangdoctor run` on this machine, which meet over loopback. torch's fake backend sends nothing, so
-its loop is as fast as Python can issue collectives.
+its loop is as fast as Python can issue collectives. The NCCL trace comes from the tests' stand-in for NCCL.
 """
 
 import itertools
@@ -18,6 +18,9 @@ from pathlib import Path
 
 from time_to_verdict import start_nodes
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import nccl_caller
+
 LAYOUTS = {"one node": (3,), "two nodes": (2, 1)}
 LOOPS = {
     "gloo": ("reduce op", "gloo", 50, 0.0),
@@ -25,22 +28,33 @@ LOOPS = {
     "gloo, all_to_all": ("splits", "gloo", 50, 0.0),
     "fake, with pauses": ("reduce op", "fake", 1000, 0.02),
     "fake": ("reduce op", "fake", 1000, 0.0),
+    "fake, in a batch": ("size in a batch", "fake", 1000, 0.02),
+    "NCCL trace": ("traced size", "fake", 100, 0.005),
 }
 """What differs, the backend, the calls of a step, and the seconds of sleep after it."""
 WAIT_S = 15.0
 JOB = """
-import os, signal, sys, time, torch, torch.distributed as dist, torch.testing._internal.distributed.fake_pg
+import ctypes, os, signal, sys, time, torch, torch.distributed as dist, torch.testing._internal.distributed.fake_pg
 from torch.distributed import _functional_collectives as functional
 signal.alarm(180)
 fault, backend, calls_per_step, pause_s, healthy_s = *sys.argv[1:3], int(sys.argv[3]), *map(float, sys.argv[4:])
 dist.init_process_group("gloo")
 rank, group, values = dist.get_rank(), dist.new_group(backend=backend), torch.zeros(4)
+if fault == "traced size":
+    execute = ctypes.CDLL("./caller.so").execute
+    execute(f"init abc 3 {rank}".encode())
 
 def call(is_wrong=False):
     if fault == "reduce op":
         dist.all_reduce(values, dist.ReduceOp.MAX if is_wrong else dist.ReduceOp.SUM, group)
     elif fault == "data type":
         functional.all_reduce(values.int() if is_wrong else values, "sum", group).wait()
+    elif fault == "size in a batch":
+        group._start_coalescing(values.device)
+        dist.all_reduce(values[: 4 - is_wrong], group=group)
+        group._end_coalescing(values.device)
+    elif fault == "traced size":
+        execute(b"AllReduce 9" if is_wrong else b"AllReduce 8")
     else:
         sent = [1, 1, 2] if is_wrong else [2, 2, 2]
         dist.all_to_all_single(torch.zeros(6), torch.zeros(sum(sent)), [2, 2, 2], sent, group)
@@ -70,7 +84,10 @@ def measure(layout: tuple[int, ...], loop: str) -> tuple[float | None, float]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.py").write_text(JOB)
         healthy_s = random.uniform(8, 10)  # until the coordinator ticks slowly, and at any phase of that
-        nodes = start_nodes(folder, layout, ["job.py", *map(str, LOOPS[loop]), str(healthy_s)])
+        if is_traced := loop == "NCCL trace":
+            nccl_caller.build(Path(folder))
+        script = ["job.py", *map(str, LOOPS[loop]), str(healthy_s)]
+        nodes = start_nodes(folder, layout, script, ["--nccl-trace"] if is_traced else [])
         assert nodes[-1].stdout
         wrong_at, position, rate = map(float, nodes[-1].stdout.readline().split())
         while not (bundles := list(Path(folder).glob("hangdoctor-out/*.zip"))) and time.time() < wrong_at + WAIT_S:
