@@ -137,7 +137,7 @@ static COLD int learn_stack(running_frame *frame, struct call_site *site) {
     walk.count = 0, walk.last = NULL, walk.is_whole = true;
     struct interned *found = find_site(frame, &walk);
     if (!found) return PyErr_Occurred() ? report_internal_error(LOST_OPERATIONS) : 0;
-    *site = (struct call_site){found->id, found->digest, walk.count && walk.steps[0].code->kind == CODE_RUNTIME};
+    *site = (struct call_site){found->id, walk.count && walk.steps[0].code->kind == CODE_RUNTIME, found->digest};
     if (!walk.is_whole) return 0;
     uint32_t *callers_needed, frames = count_frames(frame, walk.last);
     hash_stack(frame, &callers_needed);

@@ -65,8 +65,9 @@ struct graph_log {
 };
 
 struct call_site {
-    uint32_t id, digest;
-    bool is_in_runtime; /* its innermost frame is Python's or torch's */
+    uint32_t id : 31;           /* packed, so that the recent stacks fit in the hot page */
+    uint32_t is_in_runtime : 1; /* its innermost frame is Python's or torch's */
+    uint32_t digest;
 };
 
 struct known_group {
