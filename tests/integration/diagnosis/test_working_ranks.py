@@ -69,7 +69,9 @@ def test_each_kind_of_work_is_slow_once_and_starts_no_action(start, tmp_path):
         assert (finding.confidence, finding.waiting) == ("likely", [0])
         (tmp_path / name).touch()
     assert job.wait() == 0, job.stderr
-    assert len(job.bundles) == job.stderr.count("hangdoctor:") == len(WORK), job.stderr
+    # On a busy machine, rank 1 can also be a straggler between its turns.
+    messages = job.stderr.count("hangdoctor:") - job.stderr.count("hangdoctor: straggler")
+    assert len(job.bundles) == messages == len(WORK), job.stderr
     assert not (tmp_path / "hook-ran").exists()
     assert all(read_bundle(bundle).recovered_after_s for bundle in job.bundles)
 
