@@ -30,9 +30,12 @@ def _is_irregular(operation: Operation) -> bool:
 
 def _is_same_call(outer: Operation, inner: Operation, matches: _Matches) -> bool:
     """`outer` is the last that the thread entered before `inner`."""
-    if outer.source in _SOURCES_WITH_RETURN_TIME:
-        return not outer.returned_ns or inner.entered_ns <= outer.returned_ns
-    return (outer.group, outer.name) == (inner.group, inner.name) and id(outer) not in matches
+    is_first_of_group = outer.group == inner.group and id(outer) not in matches
+    if outer.source not in _SOURCES_WITH_RETURN_TIME:
+        return is_first_of_group and outer.name == inner.name
+    if outer.returned_ns:
+        return inner.entered_ns <= outer.returned_ns
+    return outer.state == "blocked" or is_first_of_group  # an exception may have come between a call and its wait
 
 
 def _match(outer: list[Operation], inner: list[Operation]) -> tuple[_Matches, list[Operation]]:

@@ -40,6 +40,7 @@ class Operation(Struct, omit_defaults=True, gc=False):
     entered_ns: int
     returned_ns: int = 0
     waited_ns: int = 0
+    """When a wait for it began. 0 if the call itself waited."""
     finished_ns: int = 0
     source: OperationSource = "python"
     """If several saw it, the one nearest to the caller."""
@@ -103,6 +104,11 @@ class Operation(Struct, omit_defaults=True, gc=False):
     @property
     def counted_apart(self) -> bool:
         return self.name in COUNTED_APART
+
+    @property
+    def blocked_during_ns(self) -> tuple[int, int]:
+        """From when to when it held up its thread: in the wait, or else in the call."""
+        return (self.waited_ns, self.finished_ns) if self.waited_ns else (self.entered_ns, self.returned_ns)
 
     @property
     def last_event_ns(self) -> int:

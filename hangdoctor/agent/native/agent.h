@@ -12,9 +12,6 @@
 #include "cuda_driver.h"
 #include "state.h"
 
-/* A slow path. It is kept out of the HOT code, so that a call with cold caches touches few pages. */
-#define COLD __attribute__((cold, noinline))
-
 /* errors.c */
 /* Hands the pending error to report_error and returns 0. Ctrl-C, or anything else that a signal handler raised,
    belongs to the job: it stays set, and -1 is returned. `lost` has the LOST_ flags of what the error may have cost. */
@@ -96,10 +93,13 @@ static inline void clear_op(struct op *op) {
     memset((char *)op + 2 * CACHE_LINE, 0, CACHE_LINE);
 }
 int open_op(struct op *op);
+static inline struct op *op_if_open(int slot, uint64_t id) {
+    return journal_is_grown() && journal->tap_open[slot].id == id ? &journal->tap_open[slot] : NULL;
+}
 struct op *op_returned(int slot, uint64_t id); /* NULL once it has been closed */
 void close_op(int slot, uint32_t flags);
 void attach_work(int slot, PyObject *work);
-/* For a Work that its caller waits for at once. That needs no weak reference, and no time for the wait. */
+/* For a Work that torch waits for at once. It needs no weak reference, and the wait is timed as part of the call. */
 static inline void attach_awaited_work(int slot, PyObject *work) {
     state.works[slot].work = work;
     state.awaited_at_once++;

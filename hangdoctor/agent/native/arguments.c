@@ -203,13 +203,13 @@ static bool add_tensor_list(struct details *details, PyObject *tensors) {
 
 HOT int store_shapes(const struct arguments *found, struct op *op) {
     /* A slow path runs Python, which can let another thread in. That thread records no shapes. */
-    struct details *details = &state.shapes;
+    static uint8_t scratch_details[MAX_DETAILS];
     if (state.shapes_busy) return 0;
     state.shapes_busy = true;
-    details_reset(details);
-    bool whole = add_tensor_list(details, found->inputs) && add_tensor_list(details, found->outputs) &&
-                 add_any_splits(details, found->input_splits) && add_any_splits(details, found->output_splits);
-    if (whole) details_store(details, op);
+    struct details details = details_begin(op, scratch_details);
+    bool whole = add_tensor_list(&details, found->inputs) && add_tensor_list(&details, found->outputs) &&
+                 add_any_splits(&details, found->input_splits) && add_any_splits(&details, found->output_splits);
+    if (whole) details_store(&details, op);
     state.shapes_busy = false;
     return whole ? 0 : ignore_bad_argument();
 }

@@ -105,18 +105,18 @@ static uint64_t advance_sequence(PyObject *sequence) {
 
 /* `known` is [number, contents, sequences, replays, calls, templates], as torch/cuda_graphs.py made it. */
 static int describe_replay(PyObject *known, uint64_t firsts[MAX_GRAPH_SEQUENCES], struct op *op) {
-    static struct details scratch_details;
+    static uint8_t scratch_details[MAX_DETAILS];
     PyObject *sequences = PyList_GET_ITEM(known, 2);
     Py_ssize_t used = Py_MIN(PyTuple_GET_SIZE(sequences), MAX_GRAPH_SEQUENCES);
     for (Py_ssize_t i = 0; i < used; i++)
         firsts[i] = PyErr_Occurred() ? 0 : advance_sequence(PyTuple_GET_ITEM(sequences, i));
     PyObject *replays = PyLong_FromLongLong(PyLong_AsLongLong(PyList_GET_ITEM(known, 3)) + 1);
     if (replays) PyList_SetItem(known, 3, replays);
-    details_reset(&scratch_details);
+    struct details details = details_begin(op, scratch_details);
     for (int item = 0; item < 4; item++)
-        if (item != 2) details_add(&scratch_details, (uint64_t)PyLong_AsLongLong(PyList_GET_ITEM(known, item)));
-    for (Py_ssize_t i = 0; i < used; i++) details_add(&scratch_details, firsts[i]);
-    details_store(&scratch_details, op);
+        if (item != 2) details_add(&details, (uint64_t)PyLong_AsLongLong(PyList_GET_ITEM(known, item)));
+    for (Py_ssize_t i = 0; i < used; i++) details_add(&details, firsts[i]);
+    details_store(&details, op);
     return PyErr_Occurred() ? report_internal_error(LOST_OPERATIONS) : 0;
 }
 

@@ -17,8 +17,8 @@ PyObject *enter_foreign(PyObject *Py_UNUSED(module), PyObject *args) {
     if (read_peer_or_tag(peer, &op.peer) || read_peer_or_tag(tag, &op.tag)) return NULL;
     if (!(op.name = intern_string(name))) record_loss(LOST_OPERATIONS);
     op.flags |= OP_BLOCKING;
-    if ((tensor != Py_None && store_shapes(&found, &op)) || site_of((PyFrameObject *)frame, &site) || describe_caller(&op))
-        return NULL;
+    if (tensor != Py_None && store_shapes(&found, &op)) return NULL;
+    if (site_of((PyFrameObject *)frame, &site) || describe_caller(&op)) return NULL;
     op.site = site.id;
     struct group *group = &journal->groups[group_slot];
     int device = group->flags & GROUP_ON_DEVICE ? device_of(tensor) : -1;

@@ -9,9 +9,15 @@ static bool work_is_alive(int slot) {
 
 static bool is_this_threads(int slot) { return journal->tap_open[slot].thread == (uint64_t)pthread_self(); }
 
+static void note_return(struct op *op, uint64_t at_ns) {
+    op->returned_ns = at_ns;
+    if (persistent.last_op_id - op->id < RECENT_CALLS) state.calls[op->id % RECENT_CALLS].returned_ns = at_ns;
+}
+
 HOT void close_op(int slot, uint32_t flags) {
     struct op *op = &journal->tap_open[slot];
     if (flags & (OP_FINISHED | OP_FAILED)) op->finished_ns = now_ns();
+    if (is_awaited_at_once(slot)) note_return(op, op->finished_ns);
     op->flags = (op->flags & ~(uint32_t)OP_BLOCKING) | flags;
     op_append(journal->tap_ring, TAP_RING_SLOTS, &journal->header.tap_closed, op);
     PUBLISH(op->id, 0);
@@ -57,10 +63,8 @@ HOT int open_op(struct op *op) {
 }
 
 HOT struct op *op_returned(int slot, uint64_t id) {
-    if (!journal_is_grown() || journal->tap_open[slot].id != id) return NULL;
-    struct op *op = &journal->tap_open[slot];
-    op->returned_ns = now_ns();
-    if (persistent.last_op_id - id < RECENT_CALLS) state.calls[id % RECENT_CALLS].returned_ns = op->returned_ns;
+    struct op *op = op_if_open(slot, id);
+    if (op) note_return(op, now_ns());
     return op;
 }
 

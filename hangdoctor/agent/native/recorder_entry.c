@@ -47,20 +47,19 @@ static bool add_tensors(struct details *details, struct recorder_entry entry, si
 }
 
 static void copy_shapes(struct recorder_entry entry, struct op *op) {
-    static struct details scratch_details;
+    static uint8_t scratch_details[MAX_DETAILS];
     static struct sizes scratch_sizes;
-    struct details *details = &scratch_details;
+    struct details details = details_begin(op, scratch_details);
     struct sizes *sizes = &scratch_sizes;
     const struct recorder_layout *layout = &state.recorder.layout;
-    details_reset(details);
     sizes->used = 0;
     if (!read_small_vector(entry, layout->sizes, sizes->values, MAX_SIZES, &sizes->count) ||
-        !add_tensors(details, entry, layout->input_dims, layout->input_dtypes, sizes) ||
-        !add_tensors(details, entry, layout->output_dims, layout->output_dtypes, sizes))
+        !add_tensors(&details, entry, layout->input_dims, layout->input_dtypes, sizes) ||
+        !add_tensors(&details, entry, layout->output_dims, layout->output_dtypes, sizes))
         return;
-    details_add(details, 0); /* the recorder has no splits */
-    details_add(details, 0);
-    details_store(details, op);
+    details_add(&details, 0); /* the recorder has no splits */
+    details_add(&details, 0);
+    details_store(&details, op);
 }
 
 /* Names come back after destroy_process_group, and a group with two backends has two slots. */

@@ -104,7 +104,6 @@ struct state {
     } recent_stacks[RECENT_STACKS];
     uint32_t callers_needed[STACK_BEGINNINGS]; /* how many those are, by a hash of the innermost frames */
     bool shapes_busy;
-    struct details shapes;
 
     struct {
         int callers;

@@ -6,7 +6,8 @@
 struct call {
     struct op op;
     int group_slot, slot, device;
-    bool on_device, is_awaited_at_once;
+    bool on_device;
+    bool is_synchronous; /* and on the host, and made by torch's own function, which waits for it next */
     struct call_site site;
     uint64_t counter;
 };
@@ -32,8 +33,8 @@ static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t
     call->op.flags = self->flags | OP_BLOCKING;
     if (store_shapes(&found, &call->op) || site_of(NULL, &call->site) || describe_caller(&call->op)) return -1;
     call->op.site = call->site.id;
-    call->is_awaited_at_once = found.is_synchronous && call->site.is_in_runtime;
     call->on_device = journal->groups[call->group_slot].flags & GROUP_ON_DEVICE;
+    call->is_synchronous = found.is_synchronous && call->site.is_in_runtime && !call->on_device;
     if (!call->on_device) return 1;
     call->op.tag = 0; /* NCCL ignores tags */
     call->device = device_of(found.first_tensor);
@@ -99,7 +100,9 @@ static bool settle_position(PyObject *object, struct call *call, bool failed) {
 static void leave_call(PyObject *object, struct call *call, PyObject *work) {
     bool positioned = settle_position(object, call, !work);
     state.groups[call->group_slot].callers--;
-    struct op *op = call->slot < 0 ? NULL : op_returned(call->slot, call->op.id);
+    if (call->slot < 0) return;
+    bool is_awaited_at_once = call->is_synchronous && work && Py_TYPE(work) == state.waited_type && !call->op.batch;
+    struct op *op = (is_awaited_at_once ? op_if_open : op_returned)(call->slot, call->op.id);
     if (!op) return;
     if (!positioned) op->seq = 0;
     if (!work) {
@@ -109,7 +112,7 @@ static void leave_call(PyObject *object, struct call *call, PyObject *work) {
     } else if (work != Py_None || op->batch || record_op_event(call->slot, CUDA_EVENT_AFTER, call->device)) {
         op->flags &= ~(uint32_t)OP_BLOCKING;
         if (op->batch) return;
-        if (call->is_awaited_at_once && Py_TYPE(work) == state.waited_type) attach_awaited_work(call->slot, work);
+        if (is_awaited_at_once) attach_awaited_work(call->slot, work);
         else attach_work(call->slot, work);
     }
 }

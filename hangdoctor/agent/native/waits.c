@@ -16,7 +16,7 @@ static bool is_on_device(const struct op *op) {
 HOT void begin_wait(PyObject *work) {
     FOR_EACH_SLOT(slot, work) {
         struct op *op = &journal->tap_open[slot];
-        op->waited_ns = is_awaited_at_once(slot) ? op->returned_ns : now_ns();
+        if (!is_awaited_at_once(slot)) op->waited_ns = now_ns();
         PUBLISH(op->flags, op->flags | OP_BLOCKING);
         journal->header.tap_events++;
     }

@@ -48,7 +48,7 @@ def _end_on_host(rank: Rank, call: Operation) -> _Range | None:
         return _Range(max(call.entered_ns, seen_ns - _RECORDER_POLL_NS), seen_ns)
     if not call.finished_ns:
         return None
-    began_ns, ended_ns = (call.waited_ns, call.finished_ns) if call.waited_ns else (call.entered_ns, call.returned_ns)
+    began_ns, ended_ns = call.blocked_during_ns
     return _Range(ended_ns if ended_ns - began_ns >= _BLOCKED_NS else call.entered_ns, call.finished_ns)
 
 

@@ -46,13 +46,8 @@ def _thresholds(ranks: list[Process]) -> Thresholds:
     """No more evidence will come, so a wait counts as a stall once it is much longer than any that finished."""
     if not all(rank.ending for rank in ranks):
         return Thresholds()
-    finished_waits_s = [
-        (op.finished_ns - op.waited_ns) / 1e9
-        for rank in ranks
-        for op in rank.operations
-        if op.state == "finished" and op.waited_ns
-    ]
-    usual_s = _MARGIN * max(finished_waits_s, default=0)
+    waits = (op.blocked_during_ns for rank in ranks for op in rank.operations if op.state == "finished")
+    usual_s = _MARGIN * max((ended_ns - began_ns for began_ns, ended_ns in waits), default=0) / 1e9
     return Thresholds(min(max(_SHORTEST_STALL_S, usual_s), SHORTEST_DEFAULT_STALL_S), chosen_by_user=True)
 
 

@@ -124,11 +124,18 @@ uint32_t intern_code(struct intern_table *table, const char *file, const char *f
     return intern_text(table, text, (size_t)size);
 }
 
-HOT void details_store(const struct details *details, struct op *op) {
+COLD bool details_grow(struct details *details) {
+    details->overflowed = details->bytes == details->scratch;
+    if (!details->overflowed) details->bytes = memcpy(details->scratch, details->bytes, details->size);
+    details->capacity = MAX_DETAILS;
+    return !details->overflowed;
+}
+
+void details_store_scratch(const struct details *details, struct op *op) {
     size_t size = details->overflowed ? 0 : details->size;
     op->details_size = (uint16_t)size;
     if (size <= INLINE_DETAILS) {
-        memcpy(op->details, details->bytes, INLINE_DETAILS); /* a fixed size is faster, and readers stop at `size` */
+        memcpy(op->details, details->bytes, size);
         return;
     }
     op->spill_at = __atomic_fetch_add(&journal->header.spill_used, size, __ATOMIC_ACQ_REL);

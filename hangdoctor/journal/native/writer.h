@@ -9,6 +9,7 @@
    than the work done in it. So the small variables of the hot path share a page. */
 #define HOT_DATA __attribute__((section("hangdoctor_hot")))
 #define HOT __attribute__((hot)) /* the linker puts such functions together */
+#define COLD __attribute__((cold, noinline)) /* a slow path, which is kept out of those pages */
 #define CACHE_LINE 64
 
 /* It cannot fault, whatever the address. */
@@ -57,10 +58,11 @@ struct site_frame {
     uint32_t code, line;
 };
 
+/* Written straight into an operation's record for as long as they fit, and then into `scratch`. */
 struct details {
-    size_t size;
+    uint8_t *bytes, *scratch;
+    size_t size, capacity;
     bool overflowed;
-    uint8_t bytes[MAX_DETAILS];
 };
 
 uint64_t now_ns(void);
@@ -76,20 +78,26 @@ struct interned *intern_find(struct intern_table *table, uint64_t hash);        
 uint32_t intern_text(struct intern_table *table, const void *bytes, size_t size); /* 0 when full */
 uint32_t intern_code(struct intern_table *table, const char *file, const char *function);
 
-static inline void details_reset(struct details *details) { details->size = 0, details->overflowed = false; }
+static inline struct details details_begin(struct op *op, uint8_t scratch[MAX_DETAILS]) {
+    return (struct details){.bytes = op->details, .scratch = scratch, .capacity = INLINE_DETAILS};
+}
+
+bool details_grow(struct details *details); /* false once they have overflowed */
 
 static inline void details_add(struct details *details, uint64_t number) {
     size_t size = details->size;
-    if (size + 10 > MAX_DETAILS) {
-        details->overflowed = true;
-        return;
-    }
-    for (; number >= 0x80; number >>= 7) details->bytes[size++] = (uint8_t)(number | 0x80);
-    details->bytes[size++] = (uint8_t)number;
+    if (size + 10 > details->capacity && !details_grow(details)) return;
+    uint8_t *bytes = details->bytes;
+    for (; number >= 0x80; number >>= 7) bytes[size++] = (uint8_t)(number | 0x80);
+    bytes[size++] = (uint8_t)number;
     details->size = size;
 }
 
-void details_store(const struct details *details, struct op *op);
+void details_store_scratch(const struct details *details, struct op *op);
+static inline void details_store(const struct details *details, struct op *op) {
+    if (details->bytes == op->details) op->details_size = (uint16_t)details->size;
+    else details_store_scratch(details, op);
+}
 
 void op_publish(struct op *slot, const struct op *op);
 void op_append(struct op *ring, size_t slots, uint64_t *closed, const struct op *op);

@@ -64,7 +64,7 @@ def test_every_operation_with_its_arguments(start):
     assert user_frame(first.sites[reduction.site]).line == job.line("first")
     for op in first.operations:
         assert (op.state, op.thread_name, op.from_python) == ("finished", "MainThread", True)
-        assert op.entered_ns <= op.returned_ns <= op.waited_ns <= op.finished_ns
+        assert op.entered_ns <= op.returned_ns <= (op.waited_ns or op.returned_ns) <= op.finished_ns
 
 
 def test_async_coalesced_and_batched_work(start):
@@ -103,7 +103,8 @@ def test_only_torchs_own_synchronous_call_is_taken_to_wait_at_once(start):
 
     job = start(job, 1, park=True)
     _, at_once, later, _ = job.histories()[0].operations
-    assert (at_once.waited_ns == at_once.returned_ns) == job.results()[0] and at_once.state == later.state == "finished"
+    is_one_call = (at_once.waited_ns, at_once.returned_ns) == (0, at_once.finished_ns)
+    assert is_one_call == job.results()[0] and at_once.state == later.state == "finished"
     assert later.waited_ns - later.returned_ns >= 200_000_000
 
 

@@ -60,3 +60,14 @@ def test_third_source_joins_calls_from_python_and_from_cpp():
         ("third", None, "unknown", 0, ""),
     ]
     assert group.issued == 2
+
+
+def test_call_that_was_parted_from_its_wait_does_not_hide_later_entries():
+    _, operations = joined(seen("python", 1, 100), seen("flight_recorder", 1, 120), seen("flight_recorder", 2, 250))
+    assert [(op.source, op.seq) for op in operations] == [("python", 1), ("flight_recorder", 2)]
+
+
+def test_call_that_still_blocks_owns_all_later_entries_of_its_thread():
+    entries = seen("flight_recorder", 1, 120), seen("flight_recorder", 2, 250)
+    _, (call,) = joined(seen("python", 1, 100, "blocked"), *entries)
+    assert (call.source, call.seq) == ("python", 1)
