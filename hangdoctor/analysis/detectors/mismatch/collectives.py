@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -167,8 +168,6 @@ def _can_be_judged(job: Job, group: SharedGroup, seq: int, calls: Operations) ->
 
 
 def _has_completed(graph: WaitGraph, calls: Operations) -> bool:
-    if unseen_ends.are_unseen(calls):
-        return unseen_ends.have_ended(graph, calls)
     has_failed = any(wait.failed and wait.call is calls[number] for number in calls for wait in graph.waits[number])
     return all(op.state == "finished" for op in calls.values()) and not has_failed
 
@@ -184,6 +183,22 @@ def _led_to_trouble(graph: WaitGraph, group: SharedGroup, seq: int, calls: Opera
     waits = (wait for number in calls for wait in graph.waits[number] if wait.group is group)
     is_stuck = any(not wait.needs.missing and not _is_passing(graph, wait, seq) for wait in waits)
     return is_stuck or any(number in graph.exits and graph.exits[number].role != "clean" for number in calls)
+
+
+class _Outcome(NamedTuple):
+    """What became of mismatched calls."""
+
+    has_completed: bool
+    holds_up_job: bool
+
+
+def _outcome(graph: WaitGraph, group: SharedGroup, seq: int, calls: Operations, found: Disagreement | None) -> _Outcome:
+    if unseen_ends.are_unseen(calls):
+        return _Outcome(unseen_ends.have_ended(graph, calls), unseen_ends.hold_up_job(graph, calls))
+    if not _has_completed(graph, calls):
+        return _Outcome(has_completed=False, holds_up_job=True)
+    keeps_ranks_in_step = found is not None and found.aspect == "reduce op"
+    return _Outcome(True, not keeps_ranks_in_step and _led_to_trouble(graph, group, seq, calls))
 
 
 def _overwritten(job: Job, group: SharedGroup) -> Candidate | None:
@@ -218,9 +233,8 @@ def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Candidate]:
         pairs = [] if found else list(signatures.bad_pairs(calls, group.all_members))
         if not found and not pairs:
             continue
-        has_completed, is_unseen = _has_completed(graph, calls), unseen_ends.are_unseen(calls)
-        may_have_completed = has_completed or (is_unseen and not unseen_ends.hold_up_job(graph, calls))
-        if may_have_completed and passed_one:
+        outcome = _outcome(graph, group, seq, calls, found)
+        if passed_one and (outcome.has_completed or not outcome.holds_up_job):
             continue
         if not _can_be_judged(job, group, seq, calls):
             return
@@ -229,14 +243,9 @@ def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Candidate]:
         candidate = (
             _differing_calls(job, group, seq, calls, found) if found else _differing_splits(job, group, calls, pairs)
         )
-        if has_completed:
-            # Past a mismatch of anything but the reduce op, later pairings cannot be trusted.
-            holds_up_job = not (found and found.aspect == "reduce op") and _led_to_trouble(graph, group, seq, calls)
-            candidate = replace(candidate, facts=[*candidate.facts, CompletedWrongly()], holds_up_job=holds_up_job)
-        if is_unseen:
-            candidate = replace(candidate, holds_up_job=unseen_ends.hold_up_job(graph, calls))
-        yield candidate
-        if candidate.holds_up_job:
+        facts = [*candidate.facts, CompletedWrongly()] if outcome.has_completed else candidate.facts
+        yield replace(candidate, facts=facts, holds_up_job=outcome.holds_up_job)
+        if outcome.holds_up_job:  # later pairings cannot be trusted
             return
         passed_one = True
 
