@@ -1,5 +1,6 @@
 """`hangdoctor attach`."""
 
+import contextlib
 import json
 import os
 import signal
@@ -81,22 +82,30 @@ def diagnose_job(
     engine_label: str = "",
 ) -> "Incident":
     """With no pid, it takes the only job that has `match` in its command."""
+    from hangdoctor.analysis.escalation import was_too_early
     from hangdoctor.collectors.discovery.host_jobs import HostProcesses
     from hangdoctor.collectors.discovery.job_lookup import find_job, find_only_job
     from hangdoctor.monitor.targets.attached import Attachment, AttachOptions, diagnose_once
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    try:
+
+    def attach_to_job() -> Attachment:
         host, slurm_job = HostProcesses(), os.environ.get("SLURM_JOB_ID")
         job = find_job(host, pids, is_server=bool(metrics)) if pids else find_only_job(host, match, slurm_job)
-        attachment = Attachment(host, job, _show_progress, pids)
+        return Attachment(host, job, _show_progress, pids)
+
+    try:
+        attachment = attach_to_job()
     except InputError as error:
         raise Failure(error) from None
     names = pending_metric, progress_metric, engine_label
     endpoint = open_endpoint(metrics, *names, may_be_silent=True) if metrics else None
     options = AttachOptions(max(watch_s, _SHORTEST_WATCH_S), keep_locals, may_pause, _show_progress)
     incident = diagnose_once(attachment, endpoint, options)
+    if was_too_early(incident.diagnosis, incident.snapshot):
+        with contextlib.suppress(InputError):  # the job may have ended meanwhile
+            incident = diagnose_once(attach_to_job(), endpoint, options)
     _show_progress("")
     return incident
 

@@ -294,9 +294,13 @@ def is_busy_compiling(job: Job, rank: Rank) -> bool:
     return is_compiling(rank) and is_busy(job, rank)
 
 
-def was_seen_moving(job: Job, rank: Rank) -> bool:
-    """While `attach` watched. An operation that it is still in does not count."""
+def last_finished_ns(rank: Rank) -> int:
+    """When it last finished an operation or reported progress."""
     process = rank.process
     times = [op.last_event_ns for op in process.operations if op.state == "finished"]
-    last_ns = max([process.communicated_ns, process.progress.advanced_ns if process.progress else 0, *times])
-    return job.age_s(rank, last_ns) <= job.coverage.window_s
+    return max([process.progress.advanced_ns if process.progress else 0, *times])
+
+
+def was_seen_moving(job: Job, rank: Rank) -> bool:
+    """While `attach` watched. An operation that it is still in does not count."""
+    return job.age_s(rank, max(rank.process.communicated_ns, last_finished_ns(rank))) <= job.coverage.window_s

@@ -100,10 +100,18 @@ class DumpsShowNoFault(Fact, frozen=True):
 _REMARKS = {Lateness.IDLE: WaitsForWork, Lateness.WARMING_UP: WarmingUp, Lateness.UNCLEAR: IdleOrStuck}
 
 
+def _may_have_just_stopped(graph: WaitGraph) -> set[int]:
+    """Ranks that have kept others waiting for most of the observation. That they moved at its start proves nothing."""
+    job, late = graph.job, late_ranks(graph).get(Lateness.IN_TIME, {})
+    still_s = {number: job.age_s(job.ranks[number], activity.last_finished_ns(job.ranks[number])) for number in late}
+    return {n for n, wait in late.items() if min(graph.age_s(wait), still_s[n]) > job.coverage.window_s / 2}
+
+
 def _not_moving(graph: WaitGraph) -> set[int]:
     """Live ranks that were not seen to move, and that do not just wait for one that was."""
     live = {number: rank for number, rank in graph.job.ranks.items() if not rank.has_ended}
     moving = {number for number, rank in live.items() if activity.was_seen_moving(graph.job, rank)}
+    moving -= _may_have_just_stopped(graph)
     return live.keys() - moving - {number for number in graph.behind(moving) if graph.waits[number]}
 
 

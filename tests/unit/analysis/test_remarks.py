@@ -6,6 +6,7 @@ from support.expected_facts import Like, like, who
 from support.small_jobs import NOW_NS, OWN_LINE, SECOND, STDLIB, at, job, last_rank_absent, rank
 
 from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.analysis.escalation import was_too_early
 from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.progress import Progress, ServerMetrics
 from hangdoctor.model.snapshot import Process, Snapshot, Thresholds
@@ -34,7 +35,17 @@ def first_step():
     return job(*waiting, replace(rank(2, []), busy_ns=NOW_NS))
 
 
+def waiting_for(seconds):
+    """Every rank finished a call just before the wait began."""
+    snapshot, _ = last_rank_absent(watched_s=2, thresholds=Thresholds(2, True))
+    for op in (op for process in snapshot.ranks for op in process.operations[3:]):
+        op.entered_ns = NOW_NS - int(seconds * 1e9)
+        op.finished_ns = op.entered_ns * (op.state == "finished")
+    return snapshot
+
+
 CASES = {
+    "stopped while watched": (waiting_for(1.9), "unknown", like("within_threshold", ranks=[2], threshold_s=2)),
     "idle server": (behind_rank_2("broadcast", stacks=ON_A_QUEUE), "idle", like("waits_for_work", ranks=[2])),
     "first step": (first_step(), "healthy", like("warming_up", ranks=[2])),
     "no stack": (behind_rank_2("broadcast", stacks=[]), "unknown", like("idle_or_stuck", ranks=[2])),
@@ -98,3 +109,14 @@ def test_state_and_its_reason(case):
     diagnosis = diagnose(snapshot)
     assert (diagnosis.state, diagnosis.findings, diagnosis.facts) == (state, [], [expected])
     assert diagnosis.remarks
+
+
+@pytest.mark.parametrize(("seconds", "state", "looks_again"), [(0.5, "healthy", False), (1.9, "unknown", True)])
+def test_attach_looks_again_at_a_wait_that_began_early_in_its_watch(seconds, state, looks_again):
+    diagnosis = diagnose(snapshot := waiting_for(seconds))
+    assert (diagnosis.state, was_too_early(diagnosis, snapshot)) == (state, looks_again)
+
+
+def test_attach_does_not_look_again_when_the_job_allows_a_longer_wait():
+    snapshot = CASES["patient"][0]
+    assert not was_too_early(diagnose(snapshot), snapshot)
