@@ -46,7 +46,8 @@ static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t
 }
 
 /* These lines then load while torch runs the call. */
-static void prefetch_for_return(const struct group *group, const struct op *op) {
+static void prefetch_for_return(const struct group *group, const struct op *op, int slot) {
+    PREFETCH(state.works[slot]);
     PREFETCH(journal->tap_ring[journal->header.tap_closed % TAP_RING_SLOTS]);
     PREFETCH(group->digest);
     call_log_prefetch(group, op);
@@ -69,7 +70,7 @@ static void enter_call(PyObject *object, struct call *call) {
     if (call->on_device && call->slot >= 0) record_op_event(call->slot, CUDA_EVENT_BEFORE, call->device);
     state.calls_are_far_apart = op->entered_ns - state.last_call_ns > EVICTED_AFTER_NS;
     state.last_call_ns = op->entered_ns;
-    if (state.calls_are_far_apart) prefetch_for_return(group, op);
+    if (state.calls_are_far_apart && call->slot >= 0) prefetch_for_return(group, op, call->slot);
 }
 
 /* Returns false for a call that torch rejected before it took a position. */
