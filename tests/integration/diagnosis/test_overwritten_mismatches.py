@@ -96,13 +96,14 @@ def test_batch_that_is_still_under_way_when_its_mismatch_is_found(start):
             dist.all_reduce(torch.ones(size), group=group, async_op=True)
         work = group._end_coalescing(cpu)
         wait_for_coordinator()
-        for _ in range(200):
+        for _ in range(3000):
             dist.barrier()
             time.sleep(0.01)
-        dist.Work.wait(work)  # the fake backend has a wait() of its own, which the agent does not see
-        wait_for_file("stop")
+        work.wait()
 
-    assert not out_of_sight(start(job, 3, run=[])).finding("mismatch", [1]).waiting
+    job = out_of_sight(start(job, 3, run=[]))
+    assert not job.finding("mismatch", [1]).waiting and job.diagnosis().state == "failed"
+    assert job.process.poll() is None
 
 
 def test_batch_on_only_some_ranks_is_no_fault(start):

@@ -2,6 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
+from support.facts import codes
 from support.small_jobs import job, rank
 
 from hangdoctor.analysis.align.digests import (
@@ -116,16 +117,46 @@ def test_recorders_positions_align_excerpts(lasts, culprits):
         ("recorder", (3, 3, 3), "finished", [("mismatch", [2])]),
         ("recorder", (3, 3, 2), "finished", []),
         ("recorder", (0, 0, 0), "finished", []),
-        ("either", (3, 3, 3), "issued", []),
+        ("either", (3, 3, 3), "issued", [("mismatch", [2])]),
     ],
 )
-def test_excerpts_count_only_if_they_are_aligned_and_over(numbering, counts, state, expected):
+def test_excerpts_count_only_if_they_are_aligned(numbering, counts, state, expected):
     snapshot = job(*(rank(number, ["all_reduce"] * 20) for number in range(3)))
     for process, count in zip(snapshot.processes, counts, strict=True):
         (view,), call = process.groups, MAX if process.rank == 2 else SUM
         view.numbering, view.excerpt = numbering, Excerpt([replace(call, group=view.id, seq=3, state=state)], count)
     for evidence in (snapshot, decode_part(encode_part(snapshot))):
         assert [(finding.kind, finding.culprits) for finding in diagnose(evidence).findings] == expected
+
+
+def in_a_batch(last_state, differing):
+    """Each rank has issued two calls at position 5. Rank 2 gave one of them another reduce op."""
+    snapshot = job(*(rank(number, waits_in="all_reduce") for number in range(3)))
+    for process in snapshot.processes:
+        calls = [MAX if (process.rank, member) == (2, differing) else SUM for member in range(2)]
+        (view,), issued = process.groups, process.operations.pop()
+        members = [replace(issued, batch=1, reduce_op=call.reduce_op, state=last_state) for call in calls]
+        process.operations += members
+        view.excerpt = Excerpt([replace(members[differing], batch=0, seq=5 + differing)], 5 + differing)
+    return snapshot
+
+
+@pytest.mark.parametrize("differing", [0, 1])
+def test_hang_in_a_batch_is_one_mismatch_whichever_member_differs(differing):
+    diagnosis = diagnose(in_a_batch("blocked", differing))
+    assert (diagnosis.state, [(f.kind, f.culprits) for f in diagnosis.findings]) == ("hung", [("mismatch", [2])])
+    assert "completed_wrongly" not in codes(diagnosis.findings[0])
+
+
+@pytest.mark.parametrize("differing", [0, 1])
+def test_open_batch_that_the_job_runs_beside_is_a_mismatch_and_no_hang(differing):
+    snapshot = in_a_batch("issued", differing)
+    for process in snapshot.processes:
+        process.groups.append(replace(process.groups[0], id=2, name="1", issued=1, excerpt=None))
+        process.operations.append(replace(process.operations[0], group=2, entered_ns=process.observed_ns))
+    diagnosis = diagnose(snapshot)
+    assert (diagnosis.state, [(f.kind, f.culprits) for f in diagnosis.findings]) == ("failed", [("mismatch", [2])])
+    assert "completed_wrongly" not in codes(diagnosis.findings[0])
 
 
 @pytest.mark.parametrize(("later", "waited_s", "state"), [(30, 0.01, "failed"), (30, 60, "hung"), (1, 0.01, "hung")])

@@ -1,6 +1,6 @@
 """At one position of one group, ranks issued different operations or arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -192,17 +192,27 @@ class _Outcome(NamedTuple):
     holds_up_job: bool
 
 
+def _is_awaited(graph: WaitGraph, group: SharedGroup, numbers: Iterable[int]) -> bool:
+    return any(wait.group is group for number in numbers for wait in graph.waits[number])
+
+
 def _outcome(graph: WaitGraph, group: SharedGroup, seq: int, calls: Operations, found: Disagreement | None) -> _Outcome:
     if unseen_ends.are_unseen(calls):
         return _Outcome(unseen_ends.have_ended(graph, calls), unseen_ends.hold_up_job(graph, calls))
     if not _has_completed(graph, calls):
-        return _Outcome(has_completed=False, holds_up_job=True)
+        runs_beside_it = not _is_awaited(graph, group, calls) and unseen_ends.have_gone_on(graph, calls)
+        return _Outcome(has_completed=False, holds_up_job=not runs_beside_it)
     keeps_ranks_in_step = found is not None and found.aspect == "reduce op"
     return _Outcome(True, not keeps_ranks_in_step and _led_to_trouble(graph, group, seq, calls))
 
 
-def _overwritten(job: Job, group: SharedGroup) -> Candidate | None:
-    if (replay := replayed(job, group)) is None:
+def _with_outcome(candidate: Candidate, outcome: _Outcome) -> Candidate:
+    facts = [*candidate.facts, CompletedWrongly()] if outcome.has_completed else candidate.facts
+    return replace(candidate, facts=facts, holds_up_job=outcome.holds_up_job)
+
+
+def _in_excerpts(graph: WaitGraph, group: SharedGroup) -> tuple[Candidate, _Outcome] | None:
+    if (replay := replayed(graph.job, group)) is None:
         return None
     then, group_then, seq = replay
     if found := signatures.compare(calls := group_then.at(seq)):
@@ -212,7 +222,10 @@ def _overwritten(job: Job, group: SharedGroup) -> Candidate | None:
         candidate = _differing_splits(then, group_then, calls, pairs)
     else:
         return None
-    return replace(candidate, facts=[*candidate.facts, CompletedWrongly()], group=group, holds_up_job=False)
+    unfinished = (number for number, call in calls.items() if call.state not in ("finished", "unknown"))
+    inside = [number for number in unfinished if not graph.job.ranks[number].has_finished]
+    outcome = _Outcome(has_completed=not inside, holds_up_job=_is_awaited(graph, group, inside))
+    return replace(candidate, group=group), outcome
 
 
 def _positions_to_compare(group: SharedGroup) -> list[int]:
@@ -222,12 +235,9 @@ def _positions_to_compare(group: SharedGroup) -> list[int]:
     return sorted(unshared.union(seq for seq, op in first.items() if op.name.startswith("all_to_all")))
 
 
-def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Candidate]:
+def _in_histories(graph: WaitGraph, group: SharedGroup, passed_one: bool) -> Iterator[tuple[Candidate, _Outcome]]:
     """The first mismatch, and if the job got past that one, the first at which it stopped."""
-    job, passed_one = graph.job, False
-    if overwritten := _overwritten(job, group):
-        passed_one = True
-        yield overwritten
+    job = graph.job
     for seq in _positions_to_compare(group):
         found = signatures.compare(calls := group.at(seq))
         pairs = [] if found else list(signatures.bad_pairs(calls, group.all_members))
@@ -243,11 +253,20 @@ def _in_group(graph: WaitGraph, group: SharedGroup) -> Iterator[Candidate]:
         candidate = (
             _differing_calls(job, group, seq, calls, found) if found else _differing_splits(job, group, calls, pairs)
         )
-        facts = [*candidate.facts, CompletedWrongly()] if outcome.has_completed else candidate.facts
-        yield replace(candidate, facts=facts, holds_up_job=outcome.holds_up_job)
+        yield candidate, outcome
         if outcome.holds_up_job:  # later pairings cannot be trusted
             return
         passed_one = True
+
+
+def _in_group(graph: WaitGraph, group: SharedGroup) -> list[Candidate]:
+    logged = _in_excerpts(graph, group)
+    has_passed = logged is not None and logged[1].has_completed
+    found = list(_in_histories(graph, group, has_passed))
+    # A history shows one call of each batch. If that differs and is still open too, it is the same fault.
+    if logged and (has_passed or all(outcome.has_completed for _, outcome in found)):
+        found.insert(0, logged)
+    return [_with_outcome(candidate, outcome) for candidate, outcome in found]
 
 
 def detect(graph: WaitGraph) -> list[Candidate]:

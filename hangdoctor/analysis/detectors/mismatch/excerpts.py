@@ -1,4 +1,4 @@
-"""A mismatch that the histories have overwritten. Excerpts from the members' call logs show it."""
+"""A mismatch that the histories do not show, since it is overwritten or inside a batch. Excerpts of call logs do."""
 
 from msgspec.structs import replace
 
@@ -8,10 +8,8 @@ from hangdoctor.model.operations import Excerpt, Group
 from hangdoctor.model.snapshot import Process
 
 
-def _is_overwritten_and_over(job: Job, group: SharedGroup, excerpts: dict[int, Excerpt]) -> bool:
-    is_on_record = all(excerpt.seq_in_history in group.collectives[n] for n, excerpt in excerpts.items())
-    unfinished = (n for n, each in excerpts.items() if each.calls[-1].state not in ("finished", "unknown"))
-    return not is_on_record and all(job.ranks[n].has_finished for n in unfinished)
+def _is_on_record(group: SharedGroup, excerpts: dict[int, Excerpt]) -> bool:
+    return all(excerpt.seq_in_history in group.collectives[n] for n, excerpt in excerpts.items())
 
 
 def _are_aligned(group: SharedGroup, excerpts: dict[int, Excerpt]) -> bool:
@@ -37,7 +35,7 @@ def _at_that_time(process: Process, excerpt: Excerpt | None, view: Group | None)
 def replayed(job: Job, group: SharedGroup) -> tuple[Job, SharedGroup, int] | None:
     """The job and the group with the excerpts as their histories, and the position at which those end."""
     excerpts = {n: view.excerpt for n, view in group.comparable.items() if view.excerpt and view.excerpt.calls}
-    if len(excerpts) < 2 or not _is_overwritten_and_over(job, group, excerpts) or not _are_aligned(group, excerpts):
+    if len(excerpts) < 2 or _is_on_record(group, excerpts) or not _are_aligned(group, excerpts):
         return None
     earlier = {n: _at_that_time(rank.process, excerpts.get(n), group.views.get(n)) for n, rank in job.ranks.items()}
     then = Job(replace(job.snapshot, processes=list(earlier.values()), nodes=[]))

@@ -29,7 +29,7 @@ def _exit_role(graph: WaitGraph, number: int) -> str | None:
     return graph.exits[number].role if number in graph.exits else None
 
 
-def _have_gone_on(graph: WaitGraph, calls: Operations) -> bool:
+def have_gone_on(graph: WaitGraph, calls: Operations) -> bool:
     return all(
         _last_call_ns(graph.job.ranks[n]) - call.entered_ns >= _HOST_AHEAD_NS or _exit_role(graph, n) == "clean"
         for n, call in calls.items()
@@ -38,7 +38,7 @@ def _have_gone_on(graph: WaitGraph, calls: Operations) -> bool:
 
 def have_ended(graph: WaitGraph, calls: Operations) -> bool:
     """A host soon stops when its device does. But it can go on for ever beside a Work that it has dropped."""
-    return all(call.source == "nccl" for call in calls.values()) and _have_gone_on(graph, calls)
+    return all(call.source == "nccl" for call in calls.values()) and have_gone_on(graph, calls)
 
 
 def hold_up_job(graph: WaitGraph, calls: Operations) -> bool:
@@ -48,4 +48,4 @@ def hold_up_job(graph: WaitGraph, calls: Operations) -> bool:
         return True
     ranks = [job.ranks[number] for number in calls]
     is_silent = all(job.age_s(rank, _last_call_ns(rank)) >= job.threshold_s(rank) for rank in ranks)
-    return not _have_gone_on(graph, calls) and (is_silent or not job.coverage.is_live)
+    return not have_gone_on(graph, calls) and (is_silent or not job.coverage.is_live)

@@ -70,12 +70,6 @@ def with_kept_calls(snapshot: Snapshot, kept: Sequence[KeptCalls]) -> Snapshot:
     return mask_snapshot(replace(snapshot, processes=list(processes.values())))
 
 
-def has_unfinished_batch(snapshot: Snapshot) -> bool:
-    """A kept call that the history cannot stand in for is judged only when it has ended."""
-    excerpts = (view.excerpt for rank in snapshot.ranks for view in rank.groups if view.excerpt)
-    return any(not each.seq_in_history and each.calls[-1].state in ("issued", "blocked") for each in excerpts)
-
-
 class CallLogs:
     def __init__(self) -> None:
         self._ranks: dict[int, RankDigests] = {}

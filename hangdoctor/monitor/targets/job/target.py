@@ -30,7 +30,7 @@ from hangdoctor.monitor.snapshots import TAIL_OPERATIONS, WATCHED, Members, Snap
 from hangdoctor.monitor.stragglers import StragglerTracker, straggler_message
 from hangdoctor.monitor.target import Sample, Symptom, Target
 from hangdoctor.monitor.targets.job import recovery
-from hangdoctor.monitor.targets.job.call_logs import CallLogs, KeptCalls, has_unfinished_batch
+from hangdoctor.monitor.targets.job.call_logs import CallLogs, KeptCalls
 from hangdoctor.monitor.targets.job.early_signs import EarlySigns
 from hangdoctor.monitor.targets.job.remarks import BackgroundWaitTracker
 from hangdoctor.monitor.targets.job.sampling import FIRST_SAMPLE_NS, SamplingSchedule
@@ -43,7 +43,6 @@ _MEASURED_AFTER_SHARE = 0.2
 _MAX_STACK_INTERVAL_S = 10.0
 _RETRY_AFTER_S = 1.0
 _COLLECTIONS_FOR_KEPT_CALLS = 3
-_KEPT_CALL_AWAITED_S = 10.0
 _MAX_SAMPLING_DELAY_S = 5.0
 _SETTLED_AFTER_S = 1.4
 _EXCUSE_FOLLOWED_NS = 5_000_000_000
@@ -118,7 +117,7 @@ class JobTarget(Target):
         self._latest: Snapshot | None = None
         self._asked_for_stacks_ns = self._polled_ns = 0
         self._seems_slow = self._has_said_mixed = False
-        self._speed_due_s = self._operations_due_s = self._calls_found_s = clock.monotonic()
+        self._speed_due_s = self._operations_due_s = clock.monotonic()
         self._sampled_in_this_tick: Snapshot | None = None
 
     @property
@@ -158,12 +157,10 @@ class JobTarget(Target):
         thresholds = structs.replace(self.thresholds, progress_s=progress_s or self.thresholds.progress_s)
         return SnapshotBuilder(self.members, thresholds, self.interrupted_ns, kept)
 
-    def _forget_settled_calls(self, snapshot: Snapshot, diagnosis: Diagnosis) -> None:
+    def _forget_settled_calls(self, diagnosis: Diagnosis) -> None:
         """Once reported or refuted, a wrong result must not hide what the job does next."""
-        is_recent = self._clock.monotonic() - self._calls_found_s < _KEPT_CALL_AWAITED_S
-        is_undecided = is_recent and has_unfinished_batch(snapshot)
         is_unreported = any(finding.kind == "mismatch" for finding in self._faults.unreported(faults_in(diagnosis)))
-        if not (is_unreported or is_undecided) or self._collections_with_kept_calls >= _COLLECTIONS_FOR_KEPT_CALLS:
+        if not is_unreported or self._collections_with_kept_calls >= _COLLECTIONS_FOR_KEPT_CALLS:
             self.call_logs.found, self._collections_with_kept_calls = [], 0
         self._schedule.has_differing_calls = bool(self.call_logs.found)
 
@@ -173,7 +170,6 @@ class JobTarget(Target):
     def _compare_calls(self) -> None:
         if self.call_logs.compare(self.ranks, self.spans_nodes, self._clock.monotonic()):
             self._schedule.has_differing_calls, self._collections_with_kept_calls = True, 0
-            self._calls_found_s = self._clock.monotonic()
 
     def poll_lightly(self) -> bool:
         """Reads each process's counters and digests. True if they show only progress, so `sample` can wait."""
@@ -202,7 +198,7 @@ class JobTarget(Target):
         snapshot, diagnosis = self._diagnose_sample(builder, now_ns)
         self._latest = snapshot
         self._schedule.note_coverage(snapshot, now_ns)
-        self._forget_settled_calls(snapshot, diagnosis)
+        self._forget_settled_calls(diagnosis)
         is_suspect, ended = bool(self._schedule.suspect_since_ns), ended_ranks(snapshot)
         if remark := self._background_waits.observe(diagnosis, self.thresholds.stall_after_s):
             self._say(remark)
