@@ -35,7 +35,9 @@ def _is_same_call(outer: Operation, inner: Operation, matches: _Matches) -> bool
         return is_first_of_group and outer.name == inner.name
     if outer.returned_ns:
         return inner.entered_ns <= outer.returned_ns
-    return outer.state == "blocked" or is_first_of_group  # an exception may have come between a call and its wait
+    if outer.state == "blocked":
+        return outer.thread == inner.thread or outer.group == inner.group
+    return is_first_of_group  # an exception has come between the call and its wait
 
 
 def _match(outer: list[Operation], inner: list[Operation]) -> tuple[_Matches, list[Operation]]:

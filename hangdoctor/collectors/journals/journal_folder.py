@@ -46,7 +46,9 @@ def _thresholds(ranks: list[Process]) -> Thresholds:
     """No more evidence will come, so a wait counts as a stall once it is much longer than any that finished."""
     if not all(rank.ending for rank in ranks):
         return Thresholds()
-    waits = (op.blocked_during_ns for rank in ranks for op in rank.operations if op.state == "finished")
+    finished = (op for rank in ranks for op in rank.operations if op.state == "finished")
+    # Time inside any other call is not a wait for peers: it may be the creation of a communicator.
+    waits = (op.blocked_during_ns for op in finished if op.waited_ns or op.returned_ns == op.finished_ns)
     usual_s = _MARGIN * max((ended_ns - began_ns for began_ns, ended_ns in waits), default=0) / 1e9
     return Thresholds(min(max(_SHORTEST_STALL_S, usual_s), SHORTEST_DEFAULT_STALL_S), chosen_by_user=True)
 

@@ -67,6 +67,13 @@ def test_call_that_was_parted_from_its_wait_does_not_hide_later_entries():
     assert [(op.source, op.seq) for op in operations] == [("python", 1), ("flight_recorder", 2)]
 
 
+def test_blocked_call_does_not_hide_entries_of_other_groups_that_have_no_thread():
+    groups = {1: Group(1, "0", (0, 1)), 2: Group(2, "1", (0, 1), on_device=True)}
+    entry = Operation("all_reduce", 2, 1, "issued", 150, source="flight_recorder")
+    operations = join(groups, {"python": [seen("python", 1, 100, "blocked")], "flight_recorder": [entry]}, {}, set())
+    assert [(op.group, op.state) for op in operations] == [(1, "blocked"), (2, "issued")]
+
+
 def test_call_that_still_blocks_owns_all_later_entries_of_its_thread():
     entries = seen("flight_recorder", 1, 120), seen("flight_recorder", 2, 250)
     _, (call,) = joined(seen("python", 1, 100, "blocked"), *entries)
