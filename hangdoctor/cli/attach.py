@@ -1,6 +1,5 @@
 """`hangdoctor attach`."""
 
-import contextlib
 import json
 import os
 import signal
@@ -89,14 +88,10 @@ def diagnose_job(
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-
-    def attach_to_job() -> Attachment:
+    try:
         host, slurm_job = HostProcesses(), os.environ.get("SLURM_JOB_ID")
         job = find_job(host, pids, is_server=bool(metrics)) if pids else find_only_job(host, match, slurm_job)
-        return Attachment(host, job, _show_progress, pids)
-
-    try:
-        attachment = attach_to_job()
+        attachment = Attachment(host, job, _show_progress, pids)
     except InputError as error:
         raise Failure(error) from None
     names = pending_metric, progress_metric, engine_label
@@ -104,8 +99,10 @@ def diagnose_job(
     options = AttachOptions(max(watch_s, _SHORTEST_WATCH_S), keep_locals, may_pause, _show_progress)
     incident = diagnose_once(attachment, endpoint, options)
     if was_too_early(incident.diagnosis, incident.snapshot):
-        with contextlib.suppress(InputError):  # the job may have ended meanwhile
-            incident = diagnose_once(attach_to_job(), endpoint, options)
+        host = HostProcesses()
+        listed = filter(None, (host.processes.get(info.pid) for info in job))
+        if running := [info for info in listed if not info.stat.has_ended]:
+            incident = diagnose_once(Attachment(host, running, _show_progress, pids), endpoint, options)
     _show_progress("")
     return incident
 
@@ -122,7 +119,8 @@ def diagnose_job(
     metavar="SECONDS",
     default=_WATCH_S,
     show_default=True,
-    help="How long to observe the job. A shorter wait is not reported as a hang.",
+    help="How long to observe the job. A shorter wait is not reported as a hang. If a wait begins "
+    "meanwhile, the job may be observed once more.",
 )
 @click.option(
     "--locals", "keep_locals", is_flag=True, help="Save local variables in the bundle. They can contain private data."
