@@ -10,6 +10,9 @@ from support.jobs import lines
 from support.out_of_sight import out_of_sight, wait_for_coordinator, wait_for_file
 from support.ring import fake_group, overwrite_ring
 
+from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.bundle.reader import read_bundle
+
 
 @pytest.mark.parametrize(("ranks", "goes_on"), [(3, True), (2, False)])
 def test_first_differing_call_is_named(start, ranks, goes_on):
@@ -104,6 +107,27 @@ def test_batch_that_is_still_under_way_when_its_mismatch_is_found(start):
     job = out_of_sight(start(job, 3, run=[]))
     assert not job.finding("mismatch", [1]).waiting and job.diagnosis().state == "failed"
     assert job.process.poll() is None
+
+
+def test_job_that_later_stops_at_its_open_batch_hangs_in_that_mismatch(start):
+    def job(rank):
+        group, cpu = fake_group(), torch.device("cpu")
+        group._start_coalescing(cpu)
+        for size in (2, 3 + (rank == 1)):
+            dist.all_reduce(torch.ones(size), group=group, async_op=True)
+        work = group._end_coalescing(cpu)
+        has_report = torch.zeros(1)
+        while not has_report:
+            dist.all_reduce(has_report.fill_(os.path.exists("reported")))
+            time.sleep(0.01)
+        time.sleep(100)  # as a host does that waits for its device
+        work.wait()
+
+    job = start(job, 3, run=["--stall-after=3", "--on-hang=kill", "--on-hang-exec=touch reported"])
+    assert job.wait() == 3
+    diagnoses = [diagnose(read_bundle(path)) for path in sorted(job.bundles, key=os.path.getmtime)]
+    found = [(each.state, each.findings[0].kind, each.findings[0].culprits) for each in diagnoses]
+    assert found == [("failed", "mismatch", [1]), ("hung", "mismatch", [1])]
 
 
 def test_batch_on_only_some_ranks_is_no_fault(start):

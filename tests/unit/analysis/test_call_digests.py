@@ -149,13 +149,17 @@ def test_hang_in_a_batch_is_one_mismatch_whichever_member_differs(differing):
 
 
 @pytest.mark.parametrize("differing", [0, 1])
-def test_open_batch_that_the_job_runs_beside_is_a_mismatch_and_no_hang(differing):
+@pytest.mark.parametrize(
+    ("last_call", "seconds_ago", "state"),
+    [("finished", 0.01, "failed"), ("blocked", 0.01, "failed"), ("blocked", 6, "hung"), ("finished", 500, "hung")],
+)
+def test_open_batch_is_a_hang_only_once_the_job_has_stopped(differing, last_call, seconds_ago, state):
     snapshot = in_a_batch("issued", differing)
     for process in snapshot.processes:
-        process.groups.append(replace(process.groups[0], id=2, name="1", issued=1, excerpt=None))
-        process.operations.append(replace(process.operations[0], group=2, entered_ns=process.observed_ns))
+        at_ns, process.groups[0].issued = process.observed_ns - int(seconds_ago * 1e9), 6
+        process.operations.append(Operation("barrier", 1, 6, last_call, at_ns))
     diagnosis = diagnose(snapshot)
-    assert (diagnosis.state, [(f.kind, f.culprits) for f in diagnosis.findings]) == ("failed", [("mismatch", [2])])
+    assert (diagnosis.state, [(f.kind, f.culprits) for f in diagnosis.findings]) == (state, [("mismatch", [2])])
     assert "completed_wrongly" not in codes(diagnosis.findings[0])
 
 

@@ -1,8 +1,7 @@
 """At one position of one group, ranks issued different operations or arguments."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -13,7 +12,6 @@ from hangdoctor.analysis.align.group import SharedGroup
 from hangdoctor.analysis.align.job import Job
 from hangdoctor.analysis.align.signatures import BadPair, Disagreement
 from hangdoctor.analysis.candidate import Candidate, blame, nobody
-from hangdoctor.analysis.detectors.mismatch import unseen_ends
 from hangdoctor.analysis.detectors.mismatch.attribution import (
     Operations,
     attribute,
@@ -24,17 +22,15 @@ from hangdoctor.analysis.detectors.mismatch.attribution import (
 from hangdoctor.analysis.detectors.mismatch.causes import AT_ONE_SITE, IN_MISMATCH, known_cause
 from hangdoctor.analysis.detectors.mismatch.excerpts import replayed
 from hangdoctor.analysis.detectors.mismatch.first_divergence import calls_at, divergence_fact, no_earlier_divergence
+from hangdoctor.analysis.detectors.mismatch.outcome import Outcome, of_logged, of_recorded
 from hangdoctor.analysis.detectors.mismatch.rank_call import RankCall
 from hangdoctor.analysis.detectors.mismatch.repeated_work import differ_only_in_checkpointing
 from hangdoctor.analysis.detectors.missing_evidence import truncation
 from hangdoctor.analysis.facts import Call, Fact, Who
 from hangdoctor.analysis.graph.wait_graph import WaitGraph
-from hangdoctor.analysis.graph.waits import Wait
 
 _MAX_SIDES = 8
 _MAX_PAIRS = 16
-_SOON_AFTER = 8  # operations
-_PASSING_S = 5.0
 
 
 class Side(Struct, frozen=True):
@@ -167,51 +163,12 @@ def _can_be_judged(job: Job, group: SharedGroup, seq: int, calls: Operations) ->
     )
 
 
-def _has_completed(graph: WaitGraph, calls: Operations) -> bool:
-    has_failed = any(wait.failed and wait.call is calls[number] for number in calls for wait in graph.waits[number])
-    return all(op.state == "finished" for op in calls.values()) and not has_failed
-
-
-def _is_passing(graph: WaitGraph, wait: Wait, seq: int) -> bool:
-    """A job that has gone far beyond the mismatch is in some operation whenever it is looked at."""
-    is_far_beyond = wait.operation is not None and (wait.operation.seq or 0) > seq + _SOON_AFTER
-    is_running = wait.rank.coverage.was_inspected and not wait.failed
-    return is_far_beyond and is_running and graph.age_s(wait) < _PASSING_S
-
-
-def _led_to_trouble(graph: WaitGraph, group: SharedGroup, seq: int, calls: Operations) -> bool:
-    waits = (wait for number in calls for wait in graph.waits[number] if wait.group is group)
-    is_stuck = any(not wait.needs.missing and not _is_passing(graph, wait, seq) for wait in waits)
-    return is_stuck or any(number in graph.exits and graph.exits[number].role != "clean" for number in calls)
-
-
-class _Outcome(NamedTuple):
-    """What became of mismatched calls."""
-
-    has_completed: bool
-    holds_up_job: bool
-
-
-def _is_awaited(graph: WaitGraph, group: SharedGroup, numbers: Iterable[int]) -> bool:
-    return any(wait.group is group for number in numbers for wait in graph.waits[number])
-
-
-def _outcome(graph: WaitGraph, group: SharedGroup, seq: int, calls: Operations, found: Disagreement | None) -> _Outcome:
-    if unseen_ends.are_unseen(calls):
-        return _Outcome(unseen_ends.have_ended(graph, calls), unseen_ends.hold_up_job(graph, calls))
-    if not _has_completed(graph, calls):
-        runs_beside_it = not _is_awaited(graph, group, calls) and unseen_ends.have_gone_on(graph, calls)
-        return _Outcome(has_completed=False, holds_up_job=not runs_beside_it)
-    keeps_ranks_in_step = found is not None and found.aspect == "reduce op"
-    return _Outcome(True, not keeps_ranks_in_step and _led_to_trouble(graph, group, seq, calls))
-
-
-def _with_outcome(candidate: Candidate, outcome: _Outcome) -> Candidate:
+def _with_outcome(candidate: Candidate, outcome: Outcome) -> Candidate:
     facts = [*candidate.facts, CompletedWrongly()] if outcome.has_completed else candidate.facts
     return replace(candidate, facts=facts, holds_up_job=outcome.holds_up_job)
 
 
-def _in_excerpts(graph: WaitGraph, group: SharedGroup) -> tuple[Candidate, _Outcome] | None:
+def _in_excerpts(graph: WaitGraph, group: SharedGroup) -> tuple[Candidate, Outcome] | None:
     if (replay := replayed(graph.job, group)) is None:
         return None
     then, group_then, seq = replay
@@ -222,10 +179,7 @@ def _in_excerpts(graph: WaitGraph, group: SharedGroup) -> tuple[Candidate, _Outc
         candidate = _differing_splits(then, group_then, calls, pairs)
     else:
         return None
-    unfinished = (number for number, call in calls.items() if call.state not in ("finished", "unknown"))
-    inside = [number for number in unfinished if not graph.job.ranks[number].has_finished]
-    outcome = _Outcome(has_completed=not inside, holds_up_job=_is_awaited(graph, group, inside))
-    return replace(candidate, group=group), outcome
+    return replace(candidate, group=group), of_logged(graph, group, calls)
 
 
 def _positions_to_compare(group: SharedGroup) -> list[int]:
@@ -235,7 +189,7 @@ def _positions_to_compare(group: SharedGroup) -> list[int]:
     return sorted(unshared.union(seq for seq, op in first.items() if op.name.startswith("all_to_all")))
 
 
-def _in_histories(graph: WaitGraph, group: SharedGroup, passed_one: bool) -> Iterator[tuple[Candidate, _Outcome]]:
+def _in_histories(graph: WaitGraph, group: SharedGroup, passed_one: bool) -> Iterator[tuple[Candidate, Outcome]]:
     """The first mismatch, and if the job got past that one, the first at which it stopped."""
     job = graph.job
     for seq in _positions_to_compare(group):
@@ -243,7 +197,7 @@ def _in_histories(graph: WaitGraph, group: SharedGroup, passed_one: bool) -> Ite
         pairs = [] if found else list(signatures.bad_pairs(calls, group.all_members))
         if not found and not pairs:
             continue
-        outcome = _outcome(graph, group, seq, calls, found)
+        outcome = of_recorded(graph, group, seq, calls, found.aspect if found else None)
         if passed_one and (outcome.has_completed or not outcome.holds_up_job):
             continue
         if not _can_be_judged(job, group, seq, calls):

@@ -70,6 +70,12 @@ def with_kept_calls(snapshot: Snapshot, kept: Sequence[KeptCalls]) -> Snapshot:
     return mask_snapshot(replace(snapshot, processes=list(processes.values())))
 
 
+def has_open_kept_call(snapshot: Snapshot) -> bool:
+    """If the ranks wait for it later, only its excerpts can show why they hang."""
+    excerpts = (view.excerpt for rank in snapshot.ranks for view in rank.groups if view.excerpt)
+    return any(not each.seq_in_history and each.calls[-1].state in ("issued", "blocked") for each in excerpts)
+
+
 class CallLogs:
     def __init__(self) -> None:
         self._ranks: dict[int, RankDigests] = {}

@@ -30,7 +30,7 @@ from hangdoctor.monitor.snapshots import TAIL_OPERATIONS, WATCHED, Members, Snap
 from hangdoctor.monitor.stragglers import StragglerTracker, straggler_message
 from hangdoctor.monitor.target import Sample, Symptom, Target
 from hangdoctor.monitor.targets.job import recovery
-from hangdoctor.monitor.targets.job.call_logs import CallLogs, KeptCalls
+from hangdoctor.monitor.targets.job.call_logs import CallLogs, KeptCalls, has_open_kept_call
 from hangdoctor.monitor.targets.job.early_signs import EarlySigns
 from hangdoctor.monitor.targets.job.remarks import BackgroundWaitTracker
 from hangdoctor.monitor.targets.job.sampling import FIRST_SAMPLE_NS, SamplingSchedule
@@ -157,12 +157,13 @@ class JobTarget(Target):
         thresholds = structs.replace(self.thresholds, progress_s=progress_s or self.thresholds.progress_s)
         return SnapshotBuilder(self.members, thresholds, self.interrupted_ns, kept)
 
-    def _forget_settled_calls(self, diagnosis: Diagnosis) -> None:
+    def _forget_settled_calls(self, snapshot: Snapshot, diagnosis: Diagnosis) -> None:
         """Once reported or refuted, a wrong result must not hide what the job does next."""
         is_unreported = any(finding.kind == "mismatch" for finding in self._faults.unreported(faults_in(diagnosis)))
         if not is_unreported or self._collections_with_kept_calls >= _COLLECTIONS_FOR_KEPT_CALLS:
-            self.call_logs.found, self._collections_with_kept_calls = [], 0
-        self._schedule.has_differing_calls = bool(self.call_logs.found)
+            self._schedule.has_differing_calls, self._collections_with_kept_calls = False, 0
+            if not has_open_kept_call(snapshot):
+                self.call_logs.found = []
 
     def _shows_fault(self, diagnosis: Diagnosis) -> bool:
         return any(map(self._faults.is_active, faults_in(diagnosis)))
@@ -198,7 +199,7 @@ class JobTarget(Target):
         snapshot, diagnosis = self._diagnose_sample(builder, now_ns)
         self._latest = snapshot
         self._schedule.note_coverage(snapshot, now_ns)
-        self._forget_settled_calls(diagnosis)
+        self._forget_settled_calls(snapshot, diagnosis)
         is_suspect, ended = bool(self._schedule.suspect_since_ns), ended_ranks(snapshot)
         if remark := self._background_waits.observe(diagnosis, self.thresholds.stall_after_s):
             self._say(remark)
@@ -324,7 +325,8 @@ class JobTarget(Target):
             return None
         if any(finding.kind == "absent" for finding in new_findings) and self._has_moved_on(snapshot):
             return None
-        if self.call_logs.found and not ended_ranks(snapshot) and any(map(_has_just_begun_to_block, new_findings)):
+        is_found_by_digests = self._schedule.has_differing_calls and not ended_ranks(snapshot)
+        if is_found_by_digests and any(map(_has_just_begun_to_block, new_findings)):
             return None
         samples_until_s = self.thresholds.stall_after_s + _MAX_SAMPLING_DELAY_S
         if new_findings and all(is_unproven_spin(f, snapshot) and f.waited_s < samples_until_s for f in new_findings):

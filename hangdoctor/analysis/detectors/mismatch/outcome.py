@@ -1,0 +1,102 @@
+"""What became of mismatched calls: whether they completed, and whether they hold up the job."""
+
+from typing import NamedTuple
+
+from hangdoctor.analysis.align.group import SharedGroup
+from hangdoctor.analysis.align.rank import Rank
+from hangdoctor.analysis.detectors.mismatch.attribution import Operations
+from hangdoctor.analysis.graph.wait_graph import WaitGraph
+from hangdoctor.analysis.graph.waits import Wait
+from hangdoctor.model.operations import Operation
+
+_HOST_AHEAD_NS = 1_000_000_000
+_SOON_AFTER = 8  # operations
+_PASSING_S = 5.0
+
+
+class Outcome(NamedTuple):
+    has_completed: bool
+    holds_up_job: bool
+
+
+def _last_call_ns(rank: Rank) -> int:
+    return rank.process.operations[-1].entered_ns if rank.process.operations else 0
+
+
+def _exit_role(graph: WaitGraph, number: int) -> str | None:
+    return graph.exits[number].role if number in graph.exits else None
+
+
+def _has_crashed(graph: WaitGraph, calls: Operations) -> bool:
+    return any(_exit_role(graph, number) not in (None, "clean") for number in calls)
+
+
+def _have_gone_on(graph: WaitGraph, calls: Operations) -> bool:
+    return all(
+        _last_call_ns(graph.job.ranks[n]) - call.entered_ns >= _HOST_AHEAD_NS or _exit_role(graph, n) == "clean"
+        for n, call in calls.items()
+    )
+
+
+def _are_silent(graph: WaitGraph, calls: Operations) -> bool:
+    """A job with long steps is silent after its calls too, so silence counts only at the threshold."""
+    job, ranks = graph.job, (graph.job.ranks[number] for number in calls)
+    return not job.coverage.is_live or all(job.age_s(r, _last_call_ns(r)) >= job.threshold_s(r) for r in ranks)
+
+
+def _is_unseen(call: Operation) -> bool:
+    """Nothing shows the end of a call in an NCCL trace with no kernel events, or of one whose Work was dropped."""
+    is_dropped = call.source == "python" and not call.awaited
+    return call.state == "unknown" and (call.source == "nccl" or is_dropped)
+
+
+def _of_unseen(graph: WaitGraph, calls: Operations) -> Outcome:
+    """A host soon stops when its device does. But it can go on for ever beside a Work that it has dropped."""
+    have_gone_on = _have_gone_on(graph, calls)
+    has_completed = have_gone_on and all(call.source == "nccl" for call in calls.values())
+    return Outcome(has_completed, _has_crashed(graph, calls) or (not have_gone_on and _are_silent(graph, calls)))
+
+
+def _have_stopped_at(graph: WaitGraph, group: SharedGroup, open_calls: Operations) -> bool:
+    """A job can run on beside an asynchronous call, and is then in some other operation whenever it is looked at."""
+
+    def is_held_up(wait: Wait, call: Operation) -> bool:
+        is_stuck_behind_it = not wait.needs.missing and graph.age_s(wait) >= _PASSING_S
+        return wait.failed or wait.call.entered_ns <= call.entered_ns or is_stuck_behind_it
+
+    waits = ((wait, call) for n, call in open_calls.items() for wait in graph.waits[n] if wait.group is group)
+    have_all_finished = all(_exit_role(graph, number) == "clean" for number in open_calls)
+    has_stopped = _has_crashed(graph, open_calls) or (_are_silent(graph, open_calls) and not have_all_finished)
+    return has_stopped or any(is_held_up(wait, call) for wait, call in waits)
+
+
+def _is_passing(graph: WaitGraph, wait: Wait, seq: int) -> bool:
+    """A job that has gone far beyond the mismatch is in some operation whenever it is looked at."""
+    is_far_beyond = wait.operation is not None and (wait.operation.seq or 0) > seq + _SOON_AFTER
+    is_running = wait.rank.coverage.was_inspected and not wait.failed
+    return is_far_beyond and is_running and graph.age_s(wait) < _PASSING_S
+
+
+def _led_to_trouble(graph: WaitGraph, group: SharedGroup, seq: int, calls: Operations) -> bool:
+    waits = (wait for number in calls for wait in graph.waits[number] if wait.group is group)
+    is_stuck = any(not wait.needs.missing and not _is_passing(graph, wait, seq) for wait in waits)
+    return is_stuck or _has_crashed(graph, calls)
+
+
+def of_recorded(graph: WaitGraph, group: SharedGroup, seq: int, calls: Operations, aspect: str | None) -> Outcome:
+    """Of calls in the ranks' histories, which differ in that aspect."""
+    unfinished = [call for call in calls.values() if call.state != "finished"]
+    if unfinished and all(map(_is_unseen, unfinished)):
+        return _of_unseen(graph, calls)
+    has_failed = any(wait.failed and wait.call is calls[number] for number in calls for wait in graph.waits[number])
+    if unfinished or has_failed:
+        return Outcome(False, not _have_gone_on(graph, calls) or _have_stopped_at(graph, group, calls))
+    keeps_ranks_in_step = aspect == "reduce op"
+    return Outcome(True, not keeps_ranks_in_step and _led_to_trouble(graph, group, seq, calls))
+
+
+def of_logged(graph: WaitGraph, group: SharedGroup, calls: Operations) -> Outcome:
+    """Of calls that only the excerpts of call logs show."""
+    unfinished = ((n, call) for n, call in calls.items() if call.state not in ("finished", "unknown"))
+    open_calls = {number: call for number, call in unfinished if not graph.job.ranks[number].has_finished}
+    return Outcome(not open_calls, bool(open_calls) and _have_stopped_at(graph, group, open_calls))
