@@ -84,12 +84,6 @@ def is_unproven_spin(finding: Finding, snapshot: Snapshot) -> bool:
     return is_called_stuck and any(map(_has_barely_sampled_thread, culprits))
 
 
-def was_too_early(diagnosis: Diagnosis, snapshot: Snapshot) -> bool:
-    """A wait began during an observation, and a second one would settle it."""
-    waits = (fact for fact in diagnosis.facts if fact["code"] == "within_threshold")
-    return any(fact["threshold_s"] <= 2 * Job(snapshot).coverage.window_s for fact in waits)
-
-
 def stuck_transfers(diagnosis: Diagnosis) -> set[tuple[str, str]]:
     """The direction and the peer of each."""
     causes = (fact for finding in diagnosis.findings for fact in finding.facts[:1])

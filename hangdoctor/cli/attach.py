@@ -81,7 +81,6 @@ def diagnose_job(
     engine_label: str = "",
 ) -> "Incident":
     """With no pid, it takes the only job that has `match` in its command."""
-    from hangdoctor.analysis.escalation import was_too_early
     from hangdoctor.collectors.discovery.host_jobs import HostProcesses
     from hangdoctor.collectors.discovery.job_lookup import find_job, find_only_job
     from hangdoctor.monitor.targets.attached import Attachment, AttachOptions, diagnose_once
@@ -98,11 +97,6 @@ def diagnose_job(
     endpoint = open_endpoint(metrics, *names, may_be_silent=True) if metrics else None
     options = AttachOptions(max(watch_s, _SHORTEST_WATCH_S), keep_locals, may_pause, _show_progress)
     incident = diagnose_once(attachment, endpoint, options)
-    if was_too_early(incident.diagnosis, incident.snapshot):
-        host = HostProcesses()
-        listed = filter(None, (host.processes.get(info.pid) for info in job))
-        if running := [info for info in listed if not info.stat.has_ended]:
-            incident = diagnose_once(Attachment(host, running, _show_progress, pids), endpoint, options)
     _show_progress("")
     return incident
 
@@ -119,8 +113,7 @@ def diagnose_job(
     metavar="SECONDS",
     default=_WATCH_S,
     show_default=True,
-    help="How long to observe the job. A shorter wait is not reported as a hang. If a wait begins "
-    "meanwhile, the job may be observed once more.",
+    help="How long to observe the job. A shorter wait is not reported as a hang.",
 )
 @click.option(
     "--locals", "keep_locals", is_flag=True, help="Save local variables in the bundle. They can contain private data."

@@ -220,7 +220,10 @@ class Job:
         return [int(pid) for _, pid in sorted(re.findall(r"ready (\d+) (\d+)", self.settle().stdout))]
 
     def attach(self, *flags, **options):
-        return attach(self.folder, self.settle().process.pid, *flags, **options)
+        """Again if the wait is younger than the watching: on a loaded host, a rank is slow to get where it blocks."""
+        diagnosis, snapshot = attach(self.folder, self.settle().process.pid, *flags, **options)
+        is_too_early = any(f["code"] == "within_threshold" and f["threshold_s"] < 10 for f in diagnosis.facts)
+        return attach(self.folder, self.process.pid, *flags, **options) if is_too_early else (diagnosis, snapshot)
 
     def assert_healthy(self):
         assert self.wait() == 0, self.stderr

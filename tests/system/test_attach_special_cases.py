@@ -104,21 +104,6 @@ def test_wait_that_the_job_has_come_through_before_is_no_hang(start):
     assert diagnosis.state == "unknown" and codes(diagnosis)[0] == "within_threshold"
 
 
-@needs_recorder
-def test_hang_that_begins_while_attach_watches(start):
-    def job(rank):
-        steps(3)
-        ready(rank)
-        while rank == 0 or not os.path.exists("hang"):
-            steps(1)
-            time.sleep(0.02)
-        time.sleep(100)
-
-    job = start(job, 2, run=None).settle()
-    threading.Timer(2, (job.folder / "hang").touch).start()
-    sole_finding(job.attach("--watch=6")[0], "absent", [1])
-
-
 @pytest.mark.parametrize("culprit", [None, 1])
 def test_hosts_that_run_ahead_of_their_devices_with_no_recorder(start, culprit):
     """gloo under NCCL's name stands in for a GPU: the hosts block at unrelated lines."""

@@ -6,7 +6,6 @@ from support.expected_facts import Like, like, who
 from support.small_jobs import NOW_NS, OWN_LINE, SECOND, STDLIB, at, job, last_rank_absent, rank
 
 from hangdoctor.analysis.diagnose import diagnose
-from hangdoctor.analysis.escalation import was_too_early
 from hangdoctor.model.code import Frame, Stack
 from hangdoctor.model.progress import Progress, ServerMetrics
 from hangdoctor.model.snapshot import Process, Snapshot, Thresholds
@@ -111,12 +110,5 @@ def test_state_and_its_reason(case):
     assert diagnosis.remarks
 
 
-@pytest.mark.parametrize(("seconds", "state", "looks_again"), [(0.5, "healthy", False), (1.9, "unknown", True)])
-def test_attach_looks_again_at_a_wait_that_began_early_in_its_watch(seconds, state, looks_again):
-    diagnosis = diagnose(snapshot := waiting_for(seconds))
-    assert (diagnosis.state, was_too_early(diagnosis, snapshot)) == (state, looks_again)
-
-
-def test_attach_does_not_look_again_when_the_job_allows_a_longer_wait():
-    snapshot = CASES["patient"][0]
-    assert not was_too_early(diagnose(snapshot), snapshot)
+def test_wait_that_began_at_the_end_of_the_watch_is_healthy():
+    assert diagnose(waiting_for(0.5)).state == "healthy"
