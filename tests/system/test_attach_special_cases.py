@@ -17,6 +17,10 @@ from support.jobs import lines, sole_finding
 from torch.nn.parallel import DistributedDataParallel
 
 import hangdoctor
+from hangdoctor.collectors.attach.attached_process import AttachedProcess
+from hangdoctor.collectors.discovery.host_jobs import HostProcesses
+from hangdoctor.collectors.discovery.job_lookup import find_job
+from hangdoctor.monitor.targets.attached import Attachment
 
 
 @either_way
@@ -102,6 +106,31 @@ def test_wait_that_the_job_has_come_through_before_is_no_hang(start):
 
     diagnosis, _ = start(job, 2, run=None).attach()
     assert diagnosis.state == "unknown" and codes(diagnosis)[0] == "within_threshold"
+
+
+@needs_recorder
+def test_call_that_ends_between_the_last_stack_and_the_read_of_the_recorder(start, monkeypatch):
+    def job(rank):
+        steps(3)
+        ready(rank)
+        while rank and not os.path.exists("go"):
+            time.sleep(0.01)
+        steps(1)
+        os.write(1, b"finished\n")
+        time.sleep(100)
+
+    def finish_late(process):
+        (job.folder / "go").touch()
+        job.wait_for(lambda: job.stdout.count("finished") == 2)
+        finish(process)
+
+    job, finish = start(job, 2, run=None).settle(), AttachedProcess.finish
+    monkeypatch.setattr(AttachedProcess, "finish", finish_late)
+    host = HostProcesses()
+    attachment = Attachment(host, find_job(host, [job.process.pid]), show_progress=print)
+    snapshot = attachment.take_snapshot(2, keep_locals=False)
+    assert {op.state for rank in snapshot.ranks for op in rank.operations} == {"finished"}
+    assert not attachment.diagnose(may_pause=False).diagnosis.is_fault
 
 
 @pytest.mark.parametrize("culprit", [None, 1])

@@ -135,6 +135,9 @@ class AttachedProcess:
                     raise Unavailable(self._recorder.device_gap)
                 self.entries = self._recorder.entries()
                 self._recorder_counts.add(self._recorder.count())
+        is_in_call = any(blocked_calls.is_communicating(thread.stack.frames) for thread in self.last_stacks)
+        if is_in_call and self.entries and self.entries[-1].retired:  # it may have ended since the last sample
+            self.sample()
 
     def keep_locals(self) -> None:
         for stack, by_frame in self.last_stacks:
