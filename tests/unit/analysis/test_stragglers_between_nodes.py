@@ -2,10 +2,11 @@
 
 import pytest
 from support.simulator import split
-from support.small_jobs import job, rank
+from support.small_jobs import IN_TORCH, job, rank
 
 from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.merge import merge
+from hangdoctor.model.code import Frame
 from hangdoctor.model.operations import Group, Operation
 
 MS = 10**6
@@ -74,6 +75,13 @@ def test_rank_that_waited_for_a_node_out_of_sight_is_not_blamed(waited_ms, expec
         late.operations.append(Operation("all_reduce", 2, op.seq, "finished", began_ns, finished_ns=ended_ns))
     late.operations.sort(key=lambda op: op.entered_ns)
     assert stragglers(snapshot, ranks_a_node=2) == expected
+
+
+def test_last_stage_of_a_pipeline_that_only_a_stack_shows_is_no_straggler():
+    snapshot = timed_job((100, 100, 502), (500, 500, 502))
+    assert [finding.culprits for finding in diagnose(snapshot).findings] == [[1]]
+    snapshot.processes[1].stacks[0].earlier = (Frame(IN_TORCH.file, 1, "recv"),)
+    assert not diagnose(snapshot).findings
 
 
 def test_calls_that_a_future_waits_for():
