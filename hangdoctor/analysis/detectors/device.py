@@ -23,7 +23,6 @@ from hangdoctor.analysis.graph.positions import replay_at
 from hangdoctor.analysis.graph.wait_graph import WaitGraph
 from hangdoctor.analysis.graph.waits import Wait
 from hangdoctor.model.kernels import kernels_of
-from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S
 from hangdoctor.model.streams import FATAL_ERRORS
 
 _MAX_EXPLAINED = 4
@@ -102,12 +101,10 @@ def _is_moving(job: Job, member: Rank) -> bool:
 
 def _threshold_with_no_waiter_s(job: Job) -> float:
     """With nobody held up, it may be in one long kernel, or wait unseen for a peer that has a reason to be late."""
-    members, thresholds = job.members.values(), job.snapshot.thresholds
+    members = job.members.values()
     if any(activity.is_busy_compiling(job, other) for other in members):
         return math.inf
-    is_meant = thresholds.chosen_by_user and not job.coverage.window_s  # else it is only as long as the window
-    usual_s = thresholds.stall_after_s if is_meant else LONGEST_DEFAULT_STALL_S
-    return max(filter(None, map(job.phase_timeout_s, members)), default=usual_s)
+    return max(filter(None, map(job.phase_timeout_s, members)), default=job.threshold_with_no_waiter_s)
 
 
 def _stalled(graph: WaitGraph, work_is_stalled: bool) -> dict[Rank, float]:

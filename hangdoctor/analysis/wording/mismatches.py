@@ -9,6 +9,7 @@ from hangdoctor.analysis.detectors.mismatch.collectives import (
     RankIssued,
     Side,
     SplitsDiffer,
+    TotalSize,
 )
 from hangdoctor.analysis.detectors.mismatch.extra_call import CalledUnderRankCondition, ExtraCall
 from hangdoctor.analysis.detectors.mismatch.first_divergence import (
@@ -44,6 +45,11 @@ def _(fact: CallsDiffer) -> Lines:
     where = ("" if first.seq is None else f"at #{first.seq}") + say.on_group(first.group, first.group_ranks)
     yield headline(f"{where.lstrip()}, " + " while ".join(_issued(side, fact.aspect) for side in fact.sides[:3]))
     yield general_advice(_ADVICE[fact.aspect if fact.are_counterparts else "operation"])
+
+
+@words.register
+def _(fact: TotalSize) -> Lines:
+    yield evidence(f"the tensors in the call of rank {fact.rank} have {fact.total_bytes} bytes in total")
 
 
 @words.register

@@ -130,6 +130,21 @@ def test_job_that_later_stops_at_its_open_batch_hangs_in_that_mismatch(start):
     assert found == [("failed", "mismatch", [1]), ("hung", "mismatch", [1])]
 
 
+def test_job_that_computes_beside_an_open_mismatch_is_not_killed(start):
+    def job(rank):
+        work = dist.broadcast(torch.ones(4), rank // 2, async_op=True)
+        until, weights = time.monotonic() + 8, torch.eye(200)
+        while time.monotonic() < until:
+            weights = weights @ weights
+        os.write(1, b"computed\n")
+        work.wait()
+        dist.barrier()
+
+    job = start(job, 3, run=["--stall-after=3", "--on-hang=kill"])
+    assert job.wait() == 3 and job.stdout.count("computed") == 3
+    assert job.finding("mismatch", [2]).facts[0]["aspect"] == "root"
+
+
 def test_batch_on_only_some_ranks_is_no_fault(start):
     def job(rank):
         group, cpu = fake_group(), torch.device("cpu")

@@ -163,6 +163,33 @@ def test_open_batch_is_a_hang_only_once_the_job_has_stopped(differing, last_call
     assert "completed_wrongly" not in codes(diagnosis.findings[0])
 
 
+@pytest.mark.parametrize(
+    ("call_state", "awaited", "seconds_ago", "state"),
+    [
+        ("issued", False, 60, "failed"),
+        ("issued", False, 130, "hung"),
+        ("issued", True, 5, "hung"),
+        ("blocked", False, 0, "hung"),
+    ],
+)
+def test_asynchronous_mismatch_is_no_hang_until_a_wait_or_a_long_silence(call_state, awaited, seconds_ago, state):
+    snapshot = job(*(rank(number, waits_in="all_reduce") for number in range(3)))
+    for process in snapshot.processes:
+        call = process.operations[-1]
+        call.state, call.awaited, call.reduce_op = call_state, awaited, "MAX" if process.rank == 2 else "SUM"
+        call.entered_ns = process.observed_ns - seconds_ago * 10**9
+    diagnosis = diagnose(snapshot)
+    assert (diagnosis.state, [(f.kind, f.culprits) for f in diagnosis.findings]) == (state, [("mismatch", [2])])
+
+
+def test_calls_whose_first_tensors_are_alike_show_their_totals():
+    snapshot = job(*(rank(number, waits_in="all_reduce") for number in range(3)))
+    for process in snapshot.processes:
+        process.operations[-1].inputs = Tensor("float32", (4,)), Tensor("float32", (6 if process.rank == 2 else 8,))
+    totals = (fact for fact in diagnose(snapshot).findings[0].facts if fact["code"] == "total_size")
+    assert {fact["rank"]: fact["total_bytes"] for fact in totals} == {2: 40, 0: 48}
+
+
 @pytest.mark.parametrize(("later", "waited_s", "state"), [(30, 0.01, "failed"), (30, 60, "hung"), (1, 0.01, "hung")])
 def test_job_that_runs_on_far_beyond_a_mismatch_is_not_hung(later, waited_s, state):
     snapshot = job(*(rank(number, ["all_reduce"] * later, waits_in="all_reduce") for number in range(3)))

@@ -72,6 +72,13 @@ class RankIssued(Fact, frozen=True):
     call: Call
 
 
+class TotalSize(Fact, frozen=True):
+    """The bytes in all tensors of one rank's call, where the first tensors of the calls do not show the difference."""
+
+    rank: int
+    total_bytes: int
+
+
 class CompletedWrongly(Fact, frozen=True):
     """The mismatched operation finished with no error."""
 
@@ -91,6 +98,12 @@ def _are_counterparts(job: Job, group: SharedGroup, calls: Operations, odd: int,
         or have_met(group, one.rank, other.rank, calls[odd].seq or 0)
         or conditions.in_opposite_branches(job, one.frames, other.frames)
     )
+
+
+def _total_sizes(calls: Operations, *numbers: int) -> list[TotalSize]:
+    payloads = {number: signatures.payload(calls[number]) or () for number in numbers}
+    look_alike = len({describe.tensors(tensors) for tensors in payloads.values()}) == 1
+    return [TotalSize(number, signatures.total_bytes(tensors)) for number, tensors in payloads.items() if look_alike]
 
 
 def _differing_calls(job: Job, group: SharedGroup, seq: int, calls: Operations, found: Disagreement) -> Candidate:
@@ -120,6 +133,7 @@ def _differing_calls(job: Job, group: SharedGroup, seq: int, calls: Operations, 
     facts += no_earlier_divergence(job, group, seq, odd, usual) if may_have_shifted and not truncated else []
     if not facts or all(op.state == "finished" for op in calls.values()):  # then no rank's status shows these calls
         facts[:0] = [RankIssued(number, describe.call(job.ranks[number], calls[number])) for number in (odd, usual)]
+    facts += _total_sizes(calls, odd, usual) if found.aspect == "size" else []
     # The job does not choose the arguments of DDP's own calls.
     are_counterparts = are_counterparts and not (causes or divergence or any(one.reduces_gradients for one in pair))
     shown = sorted(sides, key=lambda side: side[0] not in attribution.culprits)[:_MAX_SIDES]

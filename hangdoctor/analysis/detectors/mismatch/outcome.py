@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from hangdoctor.analysis.align.group import SharedGroup
 from hangdoctor.analysis.align.rank import Rank
+from hangdoctor.analysis.align.work import work_of
 from hangdoctor.analysis.detectors.mismatch.attribution import Operations
 from hangdoctor.analysis.graph.wait_graph import WaitGraph
 from hangdoctor.analysis.graph.waits import Wait
@@ -38,10 +39,11 @@ def _have_gone_on(graph: WaitGraph, calls: Operations) -> bool:
     )
 
 
-def _are_silent(graph: WaitGraph, calls: Operations) -> bool:
+def _are_silent(graph: WaitGraph, calls: Operations, at_least_s: float = 0) -> bool:
     """A job with long steps is silent after its calls too, so silence counts only at the threshold."""
     job, ranks = graph.job, (graph.job.ranks[number] for number in calls)
-    return not job.coverage.is_live or all(job.age_s(r, _last_call_ns(r)) >= job.threshold_s(r) for r in ranks)
+    are_overdue = (job.age_s(rank, _last_call_ns(rank)) >= max(at_least_s, job.threshold_s(rank)) for rank in ranks)
+    return not job.coverage.is_live or all(are_overdue)
 
 
 def _is_unseen(call: Operation) -> bool:
@@ -57,6 +59,11 @@ def _of_unseen(graph: WaitGraph, calls: Operations) -> Outcome:
     return Outcome(has_completed, _has_crashed(graph, calls) or (not have_gone_on and _are_silent(graph, calls)))
 
 
+def _is_left_running(call: Operation) -> bool:
+    """The job has issued it asynchronously, and the agent would see a wait for it."""
+    return call.source == "python" and call.state == "issued" and not call.awaited
+
+
 def _have_stopped_at(graph: WaitGraph, group: SharedGroup, open_calls: Operations) -> bool:
     """A job can run on beside an asynchronous call, and is then in some other operation whenever it is looked at."""
 
@@ -65,9 +72,13 @@ def _have_stopped_at(graph: WaitGraph, group: SharedGroup, open_calls: Operation
         return wait.failed or wait.call.entered_ns <= call.entered_ns or is_stuck_behind_it
 
     waits = ((wait, call) for n, call in open_calls.items() for wait in graph.waits[n] if wait.group is group)
+    if _has_crashed(graph, open_calls) or any(is_held_up(wait, call) for wait, call in waits):
+        return True
+    job = graph.job
     have_all_finished = all(_exit_role(graph, number) == "clean" for number in open_calls)
-    has_stopped = _has_crashed(graph, open_calls) or (_are_silent(graph, open_calls) and not have_all_finished)
-    return has_stopped or any(is_held_up(wait, call) for wait, call in waits)
+    is_working = any(work_of(job, job.ranks[number]) for number in open_calls)
+    # No wait is seen, so only a long silence suggests that the ranks poll for it, or wait for their devices.
+    return _are_silent(graph, open_calls, job.threshold_with_no_waiter_s) and not (have_all_finished or is_working)
 
 
 def _is_passing(graph: WaitGraph, wait: Wait, seq: int) -> bool:
@@ -90,7 +101,8 @@ def of_recorded(graph: WaitGraph, group: SharedGroup, seq: int, calls: Operation
         return _of_unseen(graph, calls)
     has_failed = any(wait.failed and wait.call is calls[number] for number in calls for wait in graph.waits[number])
     if unfinished or has_failed:
-        return Outcome(False, not _have_gone_on(graph, calls) or _have_stopped_at(graph, group, calls))
+        may_run_on = all(map(_is_left_running, unfinished)) or _have_gone_on(graph, calls)
+        return Outcome(False, not may_run_on or _have_stopped_at(graph, group, calls))
     keeps_ranks_in_step = aspect == "reduce op"
     return Outcome(True, not keeps_ranks_in_step and _led_to_trouble(graph, group, seq, calls))
 

@@ -90,9 +90,11 @@ def _add_native_stacks(snapshot: Snapshot, findings: list[Finding]) -> bool:
     return bool(suspects)
 
 
-def _has_just_begun_to_block(finding: Finding) -> bool:
-    """The digests show a mismatch at once. The other ranks and threads need a moment to get to where they wait."""
-    return finding.kind == "mismatch" and blocks_job(finding) and finding.waited_s < _SETTLED_AFTER_S
+def _is_unsettled_mismatch(finding: Finding) -> bool:
+    """The digests show a mismatch at once. The ranks and threads need a moment to get to where they wait for it."""
+    has_completed = any(fact["code"] == "completed_wrongly" for fact in finding.facts)
+    may_block = blocks_job(finding) or not has_completed
+    return finding.kind == "mismatch" and may_block and finding.waited_s < _SETTLED_AFTER_S
 
 
 def _is_slowdown(diagnosis: Diagnosis) -> bool:
@@ -326,7 +328,7 @@ class JobTarget(Target):
         if any(finding.kind == "absent" for finding in new_findings) and self._has_moved_on(snapshot):
             return None
         is_found_by_digests = self._schedule.has_differing_calls and not ended_ranks(snapshot)
-        if is_found_by_digests and any(map(_has_just_begun_to_block, new_findings)):
+        if is_found_by_digests and any(map(_is_unsettled_mismatch, new_findings)):
             return None
         samples_until_s = self.thresholds.stall_after_s + _MAX_SAMPLING_DELAY_S
         if new_findings and all(is_unproven_spin(f, snapshot) and f.waited_s < samples_until_s for f in new_findings):
