@@ -10,7 +10,7 @@ from hangdoctor.analysis.align.rank import Rank
 from hangdoctor.model.code import Frame, Frames, Stack
 from hangdoctor.model.conditions import Thread
 from hangdoctor.model.layers import is_own_code, layer_of
-from hangdoctor.model.operations import LOADING
+from hangdoctor.model.operations import LOADING, POINT_TO_POINT
 from hangdoctor.model.snapshot import Process
 
 # The standard library's ways to wait for work: the function that the application calls, by file.
@@ -292,6 +292,12 @@ def is_busy(job: Job, rank: Rank) -> bool:
 
 def is_busy_compiling(job: Job, rank: Rank) -> bool:
     return is_compiling(rank) and is_busy(job, rank)
+
+
+def was_seen_sending_or_receiving(rank: Rank) -> bool:
+    """In its stacks. Without the agent, nothing else shows that on gloo."""
+    places = (frame for stack in rank.process.stacks for frame in (*stack.frames[:1], *stack.earlier))
+    return any(frame.function in POINT_TO_POINT and layer_of(frame.file) == "torch" for frame in places)
 
 
 def last_finished_ns(rank: Rank) -> int:

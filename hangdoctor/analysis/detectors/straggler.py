@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from hangdoctor.analysis import describe
+from hangdoctor.analysis.align.activity import was_seen_sending_or_receiving
 from hangdoctor.analysis.align.arrivals import NOTICEABLE_NS, Collective, WaitLog, timed_collectives
 from hangdoctor.analysis.align.job import Job
 from hangdoctor.analysis.align.rank import Rank
 from hangdoctor.analysis.candidate import Candidate, Summary, blame
 from hangdoctor.analysis.facts import Call, Fact
 from hangdoctor.model.diagnosis import OperationSummary
-from hangdoctor.model.layers import layer_of, user_frame
-from hangdoctor.model.operations import POINT_TO_POINT
+from hangdoctor.model.layers import user_frame
 
 _FEWEST_DELAYS = 12
 _PERSISTENT_SHARE = 0.8
@@ -62,10 +62,7 @@ def _in_group(job: Job, collectives: list[Collective], log: WaitLog) -> Candidat
 
 
 def _sends_or_receives(rank: Rank) -> bool:
-    """Without the agent, only the stacks show that on gloo."""
-    places = (frame for stack in rank.process.stacks for frame in (*stack.frames[:1], *stack.earlier))
-    is_seen_there = any(frame.function in POINT_TO_POINT and layer_of(frame.file) == "torch" for frame in places)
-    return is_seen_there or any(op.counted_apart for op in rank.process.operations[-64:])
+    return was_seen_sending_or_receiving(rank) or any(op.counted_apart for op in rank.process.operations[-64:])
 
 
 def detect(job: Job) -> Iterator[Candidate]:
