@@ -104,8 +104,9 @@ def _may_have_just_stopped(graph: WaitGraph) -> set[int]:
     """Ranks that have kept others waiting for most of the observation. That they moved at its start proves nothing."""
     job, late = graph.job, late_ranks(graph).get(Lateness.IN_TIME, {})
     communicating = (rank for rank in job.ranks.values() if rank.process.communicated_ns)
-    if any(map(activity.was_seen_sending_or_receiving, communicating)):
-        return set()  # the record does not show when those calls finish
+    has_no_recorder = any(group.is_uncounted for group in job.groups)
+    if has_no_recorder or any(map(activity.was_seen_sending_or_receiving, communicating)):
+        return set()  # nothing shows when those calls finish
     still_s = {number: job.age_s(job.ranks[number], activity.last_finished_ns(job.ranks[number])) for number in late}
     return {n for n, wait in late.items() if min(graph.age_s(wait), still_s[n]) > job.coverage.window_s / 2}
 
