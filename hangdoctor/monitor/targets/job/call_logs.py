@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -35,6 +35,7 @@ _LONGEST_EXCERPT = 256  # enough to show what a rank usually does
 _CALLS_IN_ALL_EXCERPTS = 4096
 _MAX_SHARED_GROUPS = 32
 _RECORDER_LAG_S = 1.0
+_LATE_MEMBER_S = 2.0
 
 _Log = CallLog | ExtendedCallLog | TraceLog
 
@@ -58,6 +59,26 @@ class KeptCalls:
         excerpt = replace(self.excerpt, calls=calls, seq_in_history=seq_in_history)
         process.groups = [replace(view, excerpt=excerpt) if view.id == call.group else view for view in process.groups]
         process.sites = self.sites | process.sites
+
+
+@dataclass
+class _Difference:
+    """Two members can show it before the others, which tell who is wrong, have made that call."""
+
+    key: int
+    position: int
+    group_size: int
+    found_s: float
+    kept: list[KeptCalls]
+
+    @property
+    def needs_recorder(self) -> bool:
+        """Only the recorder can show that it is the same call."""
+        return len({calls.excerpt.count for calls in self.kept}) > 1
+
+    def is_ready(self, now_s: float) -> bool:
+        lacks_members = len(self.kept) < self.group_size
+        return now_s - self.found_s >= max(_RECORDER_LAG_S * self.needs_recorder, _LATE_MEMBER_S * lacks_members)
 
 
 def with_kept_calls(snapshot: Snapshot, kept: Sequence[KeptCalls]) -> Snapshot:
@@ -85,8 +106,7 @@ class CallLogs:
         self._kinds: set[int] = set()
         """The logs that some rank has had a use for. The others are not read."""
         self._copies: dict[tuple[int, int], _Log] = {}
-        self._awaiting_recorder: list[tuple[float, list[KeptCalls]]] = []
-        """With the time by which the recorder logs should have them."""
+        self._incomplete: list[_Difference] = []
         self.histories = CallLogHistories()
         self.found: list[KeptCalls] = []
         """The calls that differ among this node's ranks."""
@@ -140,8 +160,12 @@ class CallLogs:
             self._uncompared.remove(key)
             if comparison and (not spans_nodes or self._is_local(key)):
                 self._compare_group(key, comparison, now_s)
-        while self._awaiting_recorder and (is_last or self._awaiting_recorder[0][0] <= now_s):
-            self.found += self._with_recorded_positions(self._awaiting_recorder.pop(0)[1])
+        for difference in list(self._incomplete):
+            self._add_late_members(difference)
+            if is_last or difference.is_ready(now_s):
+                self._incomplete.remove(difference)
+                kept = difference.kept
+                self.found += self._with_recorded_positions(kept) if difference.needs_recorder else kept
         return len(self.found) > known
 
     def _compare_group(self, key: int, comparison: DigestComparison[int], now_s: float) -> None:
@@ -153,11 +177,14 @@ class CallLogs:
         comparison.conclude(position is not None, now_s)
         if position is None:
             return
-        kept = self._keep(key, position, {(key, pid): log for pid, log in logs.items()})
-        if len({calls.excerpt.count for calls in kept}) > 1:  # only the recorder can show that it is the same call
-            self._awaiting_recorder.append((now_s + _RECORDER_LAG_S, kept))
-        else:
-            self.found += kept
+        kept = self._keep(key, position, self._members(key), {(key, pid): log for pid, log in logs.items()})
+        group_size = len(self._ranks[next(iter(pids))].groups[key].members or ())
+        self._incomplete.append(_Difference(key, position, group_size, now_s, kept))
+
+    def _add_late_members(self, difference: _Difference) -> None:
+        key, position, known = difference.key, difference.position, {calls.pid for calls in difference.kept}
+        arrived = (pid for pid, digest in self._members(key).items() if digest.position >= position)
+        difference.kept += self._keep(key, position, [pid for pid in arrived if pid not in known], {})
 
     def _with_recorded_positions(self, kept: list[KeptCalls]) -> list[KeptCalls]:
         for calls in kept:
@@ -174,8 +201,10 @@ class CallLogs:
             return self.histories.log(pid, file, group)
         return RecorderLog(file, group) if log_kind(key) == LogKind.RECORDER else SplitsLog(file, group)
 
-    def _keep(self, key: int, position: int, copies: dict[tuple[int, int], _Log]) -> list[KeptCalls]:
-        logs = {pid: copies.get((key, pid)) or self._copy(key, pid) for pid in self._members(key)}
+    def _keep(
+        self, key: int, position: int, pids: Iterable[int], copies: dict[tuple[int, int], _Log]
+    ) -> list[KeptCalls]:
+        logs = {pid: copies.get((key, pid)) or self._copy(key, pid) for pid in pids}
         kept = []
         for pid, log in logs.items():
             rank = self._ranks[pid]
@@ -206,7 +235,7 @@ class CallLogs:
         return log.range(first, last) if log else CallRange([], {})
 
     def keep(self, key: int, position: int) -> None:
-        self.requested = self._with_recorded_positions(self._keep(key, position, self._copies))
+        self.requested = self._with_recorded_positions(self._keep(key, position, self._members(key), self._copies))
 
     def outlive_journals(self) -> None:
         """The journals are closed and deleted when the ranks have ended, and the leader may ask after that."""
