@@ -74,6 +74,13 @@ def _has_barely_sampled_thread(process: Process) -> bool:
     return any(not stack.visits and len(stack.earlier) + 1 < SAMPLES_OF_A_SPIN for stack in stacks)
 
 
+def _has_unsampled_pool(process: Process) -> bool:
+    """Threads that compete for the GIL can keep the agent from answering, and make py-spy's read fail."""
+    sampled = {stack.tid for stack in process.stacks if stack.frames}
+    pools = (each for each in process.activities if each.pool_tids and process.is_computing(each.tid))
+    return process.gil_held and any(sampled.isdisjoint((pool.tid, *pool.pool_tids)) for pool in pools)
+
+
 def is_unproven_spin(finding: Finding, snapshot: Snapshot) -> bool:
     """Its culprit is busy and was seen at one line only, in so few samples that it may compute at several."""
     running = (fact for fact in finding.facts if fact["code"] == "still_running")
@@ -81,7 +88,7 @@ def is_unproven_spin(finding: Finding, snapshot: Snapshot) -> bool:
         return True
     is_called_stuck = finding.kind == "absent" and all(fact["code"] != "working" for fact in finding.facts)
     culprits = (process for process in snapshot.ranks if process.rank in finding.culprits)
-    return is_called_stuck and any(map(_has_barely_sampled_thread, culprits))
+    return is_called_stuck and any(_has_barely_sampled_thread(each) or _has_unsampled_pool(each) for each in culprits)
 
 
 def stuck_transfers(diagnosis: Diagnosis) -> set[tuple[str, str]]:

@@ -25,3 +25,5 @@ class Activity(Struct, omit_defaults=True):
     """The file or the peer's address, if one stood out."""
     child_stacks: list[Stack] = []
     """Of a child that is computing in Python."""
+    pool_tids: tuple[int, ...] = ()
+    """Where one thread stands for many: the busiest of the others."""

@@ -62,20 +62,26 @@ def _with_its_pool(rank: Rank, stack: Stack) -> Stack:
     return busy_loops.pooled(pool) if task and pool[1:] else stack
 
 
+def _stacks_of(rank: Rank, activity: Activity) -> list[Stack]:
+    """Of its threads that run Python. Several, as one may be cut short or be of a thread outside the pool."""
+    return [stack for tid in (activity.tid, *activity.pool_tids) if (stack := _stack_of(rank, tid))]
+
+
 def _is_computing(job: Job, rank: Rank, activity: Activity, is_latest: bool) -> bool:
     if activity.child_pid:
         stacks = activity.child_stacks
         return not stacks or any(busy_loops.computes(job, stack, activity.at_ns, False) for stack in stacks)
-    if rank.coverage.calls_from_native_thread and not _stack_of(rank, activity.tid):
+    stacks = _stacks_of(rank, activity)
+    if rank.coverage.calls_from_native_thread and not stacks:
         return True  # nothing tells its work from a spin
     main = rank.working_stack()
     if not activity.tid or _has_ended(rank, activity.tid):  # short-lived children or threads
         return main is None or not busy_loops.polls_until_something_changes(job, main)
-    if stack := _stack_of(rank, activity.tid):
-        # It has stopped, so it was no endless spin, and its stack shows only what came next.
-        return not is_latest or busy_loops.computes(
-            job, _with_its_pool(rank, stack), activity.at_ns, _uses_device(rank)
-        )
+    if stacks:
+        pools = (_with_its_pool(rank, stack) for stack in stacks)
+        verdicts = (busy_loops.computes(job, pool, activity.at_ns, _uses_device(rank)) for pool in pools)
+        # If it has stopped, it was no endless spin, and its stack shows only what came next.
+        return not is_latest or 2 * sum(verdicts) >= len(stacks)
     # A native thread may be a library's worker, or a backend's that spins all the time.
     is_led = main is not None and bool(main.visits) and not busy_loops.polls(job, main)
     return is_led and main is not None and busy_loops.computes(job, main, activity.at_ns, uses_device=True)

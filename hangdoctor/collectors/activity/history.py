@@ -16,6 +16,7 @@ _MIN_CORES = 0.25
 _AVERAGED_OVER_S = 10.0
 _SUSTAINED_S = 1.5
 _MAX_ACTIVITIES = 12
+_MAX_POOL_TIDS = 4
 
 _Key = tuple[ActivityKind, Actor | None]
 """None stands for the sum of the actors that each do too little, as the members of a large pool do."""
@@ -44,6 +45,12 @@ def _actor(activity: Activity) -> Actor:
     return Actor(activity.tid, activity.child_pid)
 
 
+def _doing_their_share(members: list[Amount]) -> list[Amount]:
+    """The largest first."""
+    members = sorted(members, key=lambda member: -member.quantity)
+    return [member for member in members if 4 * member.quantity >= members[0].quantity]
+
+
 class ActivityHistory:
     def __init__(self) -> None:
         self._intervals: deque[_Interval] = deque()
@@ -59,9 +66,7 @@ class ActivityHistory:
         for kind in {key[0] for key in others & by_key.keys()}:
             keys = [key for key in others if key[0] == kind]
             members = [amount for key, amount in by_key.items() if key in keys]
-            total = self._representative(members)._replace(quantity=sum(member.quantity for member in members))
-            if self._record((kind, None), total, keys, now_ns):
-                self._forget((kind, member.actor) for member in members)
+            self._record_pool(kind, members, keys, now_ns)
         self._forget([key for key, activity in self.latest.items() if self._is_superseded(key, activity)])
         self._forget_the_oldest()
 
@@ -94,12 +99,14 @@ class ActivityHistory:
         self.latest[key] = structs.replace(earlier, rate=rate, at_ns=now_ns, target=target or earlier.target)
         return True
 
-    def _representative(self, members: list[Amount]) -> Amount:
-        """Its stack is judged for all of them. That takes several samples, so it stays while it does its share."""
-        largest = max(members, key=lambda member: member.quantity)
-        earlier = self.latest.get((largest.kind, None))
-        same = (member for member in members if earlier and member.actor == _actor(earlier))
-        return next((member for member in same if 4 * member.quantity >= largest.quantity), largest)
+    def _record_pool(self, kind: ActivityKind, members: list[Amount], parts: list[_Key], now_ns: int) -> None:
+        """A few members are judged for all. That takes several samples, so the first stays while it does its share."""
+        earlier, busiest = self.latest.get(key := (kind, None)), _doing_their_share(members)
+        first = next((member for member in busiest if earlier and member.actor == _actor(earlier)), busiest[0])
+        if self._record(key, first._replace(quantity=sum(member.quantity for member in members)), parts, now_ns):
+            tids = [member.actor.tid for member in busiest if member.actor.tid and member is not first]
+            self.latest[key].pool_tids = tuple(tids[:_MAX_POOL_TIDS]) if first.actor.tid else ()
+            self._forget((kind, member.actor) for member in members)
 
     def _is_superseded(self, key: _Key, activity: Activity) -> bool:
         """A sum whose representative now counts alone. It would look like work that has just ended."""

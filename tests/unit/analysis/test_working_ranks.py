@@ -6,6 +6,7 @@ from support.facts import assert_fact, codes
 from support.small_jobs import NOW_NS, OWN_LINE, SCRIPT, SECOND, STDLIB, at, job, last_rank_absent, rank
 
 from hangdoctor.analysis.diagnose import diagnose
+from hangdoctor.analysis.escalation import is_unproven_spin
 from hangdoctor.model.activity import Activity
 from hangdoctor.model.code import Frame, RaisedError, SourceLine, Stack, Visit
 from hangdoctor.model.conditions import Pressure, Thread
@@ -103,6 +104,27 @@ def test_pool_with_one_sample_of_each_thread_is_judged_by_all_that_run(others_ru
     process.stacks = [Stack(tid, (at(OWN_LINE + tid % 2),), tid=tid) for tid in (7, 8, 9)]
     process.threads = [Thread(tid, "python", "S", has_run=others_run or tid == 7) for tid in (7, 8, 9)]
     assert diagnose(snapshot).state == state
+
+
+@pytest.mark.parametrize("first", [(), (Frame(SCRIPT, 90, "watch"),)], ids=["no stack", "another task"])
+@pytest.mark.parametrize(("text", "state"), [("total += torch.mm(a, b)", "slow"), ("while not ready:", "hung")])
+def test_pool_is_judged_by_most_of_its_busiest_threads(first, text, state):
+    snapshot = late(replace(COMPUTES, tid=7, pool_tids=(8, 9)), lines=loop("not ready", text))
+    snapshot.processes[2].stacks = [Stack(7, first, tid=7), *(Stack(n, (at(OWN_LINE),), tid=n) for n in (8, 9))]
+    assert diagnose(snapshot).state == state
+
+
+def test_one_computing_thread_does_not_excuse_a_pool_that_spins():
+    lines = loop("not ready", "while not ready:", "total += torch.mm(a, b)")
+    snapshot = late(replace(COMPUTES, tid=7, pool_tids=(8, 9)), lines=lines)
+    snapshot.processes[2].stacks = [Stack(n, (at(OWN_LINE + (n == 7)),), tid=n) for n in (7, 8, 9)]
+    assert diagnose(snapshot).state == "hung"
+
+
+@pytest.mark.parametrize(("pool_tids", "needs_another_look"), [((8, 9), True), ((), False)])
+def test_verdict_waits_for_a_stack_of_a_pool_that_keeps_the_agent_from_answering(pool_tids, needs_another_look):
+    snapshot = late(replace(COMPUTES, tid=7, pool_tids=pool_tids), gil_held=True, stacks=[])
+    assert is_unproven_spin(diagnose(snapshot).findings[0], snapshot) == needs_another_look
 
 
 @pytest.mark.parametrize(("tids", "state"), [([LATE_PID], "slow"), ([LATE_PID, 7], "hung")])

@@ -119,6 +119,12 @@ def test_pool_keeps_its_representative_while_that_does_its_share():
     assert history_of("computing", [0.2, 0.1, 0.1], [0.01, 0.19, 0.2]) == [(3, 0.4, 2)]
 
 
+def test_pool_names_its_busiest_threads_and_not_those_that_only_wake_up():
+    history = ActivityHistory()
+    history.add([Amount("computing", Actor(tid), q) for tid, q in enumerate([0.01, 0.1, 0.2, 0.15], 1)], 1, 1, 1)
+    assert [(activity.tid, activity.pool_tids) for activity in history.latest.values()] == [(3, (4, 2))]
+
+
 @pytest.mark.parametrize("seconds", [([0.3, 0.3], [0.2, 0.2]), ([0.2, 0.2], [0.4, 0.4])])
 def test_threads_that_spin_near_the_floor_never_look_as_if_they_had_stopped(seconds):
     assert {at_ns for _, _, at_ns in history_of("computing", *seconds)} == {2}
