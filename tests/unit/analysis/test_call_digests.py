@@ -168,6 +168,8 @@ def test_open_batch_is_a_hang_only_once_the_job_has_stopped(differing, last_call
     [
         ("issued", False, 60, "failed"),
         ("issued", False, 130, "hung"),
+        ("unknown", False, 60, "failed"),
+        ("unknown", False, 130, "hung"),
         ("issued", True, 5, "hung"),
         ("blocked", False, 0, "hung"),
     ],

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from hangdoctor.analysis.align.group import SharedGroup
+from hangdoctor.analysis.align.job import Job
 from hangdoctor.analysis.align.rank import Rank
 from hangdoctor.analysis.align.work import work_of
 from hangdoctor.analysis.detectors.mismatch.attribution import Operations
@@ -39,29 +40,38 @@ def _have_gone_on(graph: WaitGraph, calls: Operations) -> bool:
     )
 
 
-def _are_silent(graph: WaitGraph, calls: Operations, at_least_s: float = 0) -> bool:
+def _is_working(job: Job, rank: Rank) -> bool:
+    """Native code spins while it waits for its device, and no stack tells that from work."""
+    return not rank.coverage.calls_from_native_thread and work_of(job, rank) is not None
+
+
+def _have_fallen_silent(graph: WaitGraph, calls: Operations, at_least_s: float = 0) -> bool:
     """A job with long steps is silent after its calls too, so silence counts only at the threshold."""
-    job, ranks = graph.job, (graph.job.ranks[number] for number in calls)
+    job, ranks = graph.job, [graph.job.ranks[number] for number in calls]
+    if all(_exit_role(graph, number) == "clean" for number in calls):
+        return False
+    if any(_is_working(job, rank) for rank in ranks):
+        at_least_s = max(at_least_s, job.snapshot.thresholds.busy_after_s)
     are_overdue = (job.age_s(rank, _last_call_ns(rank)) >= max(at_least_s, job.threshold_s(rank)) for rank in ranks)
     return not job.coverage.is_live or all(are_overdue)
 
 
-def _is_unseen(call: Operation) -> bool:
-    """Nothing shows the end of a call in an NCCL trace with no kernel events, or of one whose Work was dropped."""
-    is_dropped = call.source == "python" and not call.awaited
-    return call.state == "unknown" and (call.source == "nccl" or is_dropped)
+def _is_only_traced(call: Operation) -> bool:
+    """Nothing shows the end of a call in an NCCL trace with no kernel events."""
+    return call.source == "nccl" and call.state == "unknown"
 
 
-def _of_unseen(graph: WaitGraph, calls: Operations) -> Outcome:
-    """A host soon stops when its device does. But it can go on for ever beside a Work that it has dropped."""
+def _of_traced(graph: WaitGraph, calls: Operations) -> Outcome:
+    """A host soon stops when its device does."""
     have_gone_on = _have_gone_on(graph, calls)
     has_completed = have_gone_on and all(call.source == "nccl" for call in calls.values())
-    return Outcome(has_completed, _has_crashed(graph, calls) or (not have_gone_on and _are_silent(graph, calls)))
+    has_stopped = not have_gone_on and _have_fallen_silent(graph, calls)
+    return Outcome(has_completed, has_stopped or _has_crashed(graph, calls))
 
 
 def _is_left_running(call: Operation) -> bool:
-    """The job has issued it asynchronously, and the agent would see a wait for it."""
-    return call.source == "python" and call.state == "issued" and not call.awaited
+    """The job has issued it asynchronously and has not waited for it. It may have dropped its Work."""
+    return call.source == "python" and call.state in ("issued", "unknown") and not call.awaited
 
 
 def _have_stopped_at(graph: WaitGraph, group: SharedGroup, open_calls: Operations) -> bool:
@@ -74,11 +84,8 @@ def _have_stopped_at(graph: WaitGraph, group: SharedGroup, open_calls: Operation
     waits = ((wait, call) for n, call in open_calls.items() for wait in graph.waits[n] if wait.group is group)
     if _has_crashed(graph, open_calls) or any(is_held_up(wait, call) for wait, call in waits):
         return True
-    job = graph.job
-    have_all_finished = all(_exit_role(graph, number) == "clean" for number in open_calls)
-    is_working = any(work_of(job, job.ranks[number]) for number in open_calls)
     # No wait is seen, so only a long silence suggests that the ranks poll for it, or wait for their devices.
-    return _are_silent(graph, open_calls, job.threshold_with_no_waiter_s) and not (have_all_finished or is_working)
+    return _have_fallen_silent(graph, open_calls, graph.job.threshold_with_no_waiter_s)
 
 
 def _is_passing(graph: WaitGraph, wait: Wait, seq: int) -> bool:
@@ -97,11 +104,12 @@ def _led_to_trouble(graph: WaitGraph, group: SharedGroup, seq: int, calls: Opera
 def of_recorded(graph: WaitGraph, group: SharedGroup, seq: int, calls: Operations, aspect: str | None) -> Outcome:
     """Of calls in the ranks' histories, which differ in that aspect."""
     unfinished = [call for call in calls.values() if call.state != "finished"]
-    if unfinished and all(map(_is_unseen, unfinished)):
-        return _of_unseen(graph, calls)
+    if unfinished and all(map(_is_only_traced, unfinished)):
+        return _of_traced(graph, calls)
     has_failed = any(wait.failed and wait.call is calls[number] for number in calls for wait in graph.waits[number])
     if unfinished or has_failed:
-        may_run_on = all(map(_is_left_running, unfinished)) or _have_gone_on(graph, calls)
+        are_unawaited = all(_is_left_running(call) or _is_only_traced(call) for call in unfinished)
+        may_run_on = are_unawaited or _have_gone_on(graph, calls)
         return Outcome(False, not may_run_on or _have_stopped_at(graph, group, calls))
     keeps_ranks_in_step = aspect == "reduce op"
     return Outcome(True, not keeps_ranks_in_step and _led_to_trouble(graph, group, seq, calls))
