@@ -85,13 +85,18 @@ def note(facts: dict[str, object], /) -> bool:
 def progress(done: object, pending: object, /) -> bool:
     """Returns False and counts nothing unless they are plain ints. `pending` may be None."""
 
+def repeat_progress(done: object, pending: object, /) -> bool:
+    """Like progress(), but returns False until the process has reported something."""
+
 def requests(
     arrived: int, finished: int, latency_ns: int, outputs: int, first_output_ns: int, oldest_ns: int, /
 ) -> None:
     """Adds to the totals. Only `oldest_ns` is set."""
 
 def loop_lag(lag_ns: int, /) -> None: ...
-def forget_pending() -> None: ...
+def forget_pending() -> None:
+    """From then on, `pending` is ignored."""
+
 def enter(
     slot: int, name: str, flags: int, peer: int, tag: int, tensor: object, caller: FrameType, /
 ) -> tuple[int, int, int] | None:

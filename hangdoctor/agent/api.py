@@ -3,6 +3,7 @@
 # Annotations are quoted, because even `from __future__ import annotations` would load a module.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from contextlib import AbstractContextManager
 
     from hangdoctor.agent.annotations.annotator import Annotator
@@ -21,15 +22,32 @@ class _Nothing:
 NOTHING = _Nothing()
 
 
+def _no(*arguments: object) -> bool:
+    return False
+
+
+# The agent replaces these when it starts. The usual call then goes straight to the C core, and only one that the core
+# declines goes to the annotator. Between two steps of a model the caches are cold, so that detour doubles the cost.
+is_traced: "Callable[[], bool]" = _no
+repeat_progress: "Callable[[object, object], bool]" = _no
+plain_note: "Callable[[dict[str, object]], bool]" = _no
+span: "Callable[[bytes], AbstractContextManager[None]]" = lambda facts: NOTHING  # noqa: E731
+untimed_phases: dict[str, bytes] = {}
+
+
 def progress(done: int = 1, *, pending: int | None = None) -> None:
     """Reports `done` units of useful work since the last call. `pending` is the number of unanswered requests."""
-    if annotator is not None:
+    if annotator is not None and not is_traced() and not repeat_progress(done, pending):
         annotator.progress(done, pending)
 
 
 def phase(name: str, *, timeout: float | None = None) -> "AbstractContextManager[None]":
     """Names what the rank is doing. Other ranks may wait up to `timeout` seconds for it before a hang is reported."""
-    return NOTHING if annotator is None else annotator.phase(name, timeout)
+    if annotator is None:
+        return NOTHING
+    if timeout is None and type(name) is str and not is_traced() and name in untimed_phases:
+        return span(untimed_phases[name])
+    return annotator.phase(name, timeout)
 
 
 def idle() -> "AbstractContextManager[None]":
@@ -39,5 +57,5 @@ def idle() -> "AbstractContextManager[None]":
 
 def note(**facts: object) -> None:
     """Records small facts about this step: numbers, booleans and short strings."""
-    if annotator is not None:
+    if annotator is not None and not is_traced() and not plain_note(facts):
         annotator.note(facts)

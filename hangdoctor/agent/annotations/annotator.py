@@ -30,10 +30,14 @@ _is_traced: Callable[[], bool] = bool
 _compiler: Any = None
 
 
-def use_compiler(compiler: ModuleType) -> None:
-    """Keeps the agent out of compiled graphs: progress() and note() are dropped, and phase() breaks the graph."""
+def use_compiler(compiler: ModuleType) -> Callable[[], bool]:
+    """Keeps the agent out of compiled graphs: progress() and note() are dropped, and phase() breaks the graph.
+
+    Returns the function that tells whether its caller is being compiled.
+    """
     global _compiler, _is_traced
     _compiler, _is_traced = compiler, getattr(compiler, "is_dynamo_compiling", bool)
+    return _is_traced
 
 
 def _fact(value: object) -> object:
@@ -66,6 +70,7 @@ def _checked_timeout(timeout: object) -> float | None:
 class Annotator:
     def __init__(self) -> None:
         self._phases: dict[tuple[object, object, float], bytes] = {}
+        self.untimed_phases: dict[str, bytes] = {}
         self.foreign, self._loop_lag = foreign_ops.Recorder(), LoopLag()
         self._has_reported, self._is_counting = False, True
         self._stopping_ns, self._transfers = 0, TransferRecorder()
@@ -75,6 +80,8 @@ class Annotator:
         if not self._has_reported and registration.register() and session.current:
             self._has_reported = True
             session.current.describe(reports=True)
+            if not self._is_counting:  # the core starts afresh when a forked child opens its journal
+                _core.forget_pending()
         return self._has_reported
 
     count = staticmethod(_count)
@@ -127,8 +134,6 @@ class Annotator:
                 self._transfers.update(by_direction, address, aborted)
 
     def progress(self, done: object, pending: object) -> None:
-        if _is_traced() or (self._has_reported and _core.progress(done, pending if self._is_counting else None)):
-            return
         with guard.guarded():
             units, left = _count(done), -1 if pending is None else _count(pending)
             if left is None:
@@ -136,7 +141,7 @@ class Annotator:
             elif units is None:  # ignoring it would make a working job look stalled
                 guard.warn(f"{_TAKES_NUMBERS}; this call counts as one unit of work")
             if self._reports():
-                _core.progress(1 if units is None else units, left if self._is_counting else None)
+                _core.progress(1 if units is None else units, left)
 
     def phase(self, name: object, timeout: object, allowance: float = 0.0) -> Span:
         if _is_traced():
@@ -151,6 +156,8 @@ class Annotator:
             facts = encode({"name": text[:_MAX_TEXT], "timeout_s": _checked_timeout(timeout), **limits})[1:-1].encode()
             if is_plain and len(text) <= _MAX_TEXT and len(self._phases) < _REMEMBERED_PHASES:
                 self._phases[name, timeout, allowance] = facts
+                if timeout is None and not allowance:
+                    self.untimed_phases[text] = facts
             return _core.span(facts)
         return nullcontext()
 
@@ -162,8 +169,6 @@ class Annotator:
         return _core.span(_IDLE)
 
     def note(self, facts: dict[str, object]) -> None:
-        if _is_traced() or _core.note(facts):
-            return
         with guard.guarded(loses=LOST_NOTES):
             kept = {name: _fact(value) for name, value in facts.items()}
             if not registration.register():

@@ -202,6 +202,7 @@ PyObject *end_replay(PyObject *module, PyObject *args);
 #define MAX_COUNT (1LL << 62)
 bool read_plain_count(PyObject *value, int64_t *count); /* false for all but an int below MAX_COUNT */
 PyObject *report_progress(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *repeat_progress(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *report_requests(PyObject *module, PyObject *args);
 PyObject *report_loop_lag(PyObject *module, PyObject *args);
 PyObject *forget_pending(PyObject *module, PyObject *args);

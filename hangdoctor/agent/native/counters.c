@@ -31,10 +31,16 @@ HOT PyObject *report_progress(PyObject *Py_UNUSED(module), PyObject *const *args
     struct counters *counters = begin_report(done > 0);
     counters->steps += done > 0;
     counters->done = (int64_t)((uint64_t)counters->done + (uint64_t)done);
-    if (pending >= 0) counters->pending = pending;
+    if (pending >= 0 && !state.ignores_pending) counters->pending = pending;
     if (done) record_worker_thread();
     if (done > 0) record_cuda_event(CUDA_EVENT_STEP, 0, -1);
     Py_RETURN_TRUE;
+}
+
+/* The first report also makes the process one that is watched, and only Python can do that. */
+HOT PyObject *repeat_progress(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!journal_is_open() || !journal->counters.reported_ns) Py_RETURN_FALSE;
+    return report_progress(module, args, count);
 }
 
 PyObject *report_requests(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -66,6 +72,7 @@ PyObject *report_loop_lag(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyObject *forget_pending(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    state.ignores_pending = true;
     if (!journal_is_open()) Py_RETURN_NONE;
     struct counters *counters = &journal->counters;
     counters->pending = -1;

@@ -129,6 +129,7 @@ static PyMethodDef module_functions[] = {
     ENTRY("span", make_span, METH_O),
     ENTRY("note", post_plain_note, METH_O),
     ENTRY("progress", report_progress, METH_FASTCALL),
+    ENTRY("repeat_progress", repeat_progress, METH_FASTCALL),
     ENTRY("requests", report_requests, METH_VARARGS),
     ENTRY("loop_lag", report_loop_lag, METH_VARARGS),
     ENTRY("forget_pending", forget_pending, METH_NOARGS),

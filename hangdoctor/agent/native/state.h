@@ -81,6 +81,7 @@ struct state {
     /* The hot path's small members come first, so that they share a page. */
     struct span *newest_span;
     uint64_t worker_count, last_worker;
+    bool ignores_pending;
     PyObject *on_captured; /* Python's callback, while a CUDA graph is being captured */
     uint32_t last_batch, last_waited_group;
     uint32_t awaited_at_once;        /* how many open operations have a Work with no weak reference */

@@ -7,7 +7,7 @@ struct call {
     struct op op;
     int group_slot, slot, device;
     bool on_device;
-    bool is_synchronous; /* and on the host, and made by torch's own function, which waits for it next */
+    bool torch_waits_next; /* a synchronous call on the host, made by torch's own function */
     struct call_site site;
     uint64_t counter;
 };
@@ -34,7 +34,7 @@ static int describe_call(struct wrapper *self, PyObject *const *args, Py_ssize_t
     if (store_shapes(&found, &call->op) || site_of(NULL, &call->site) || describe_caller(&call->op)) return -1;
     call->op.site = call->site.id;
     call->on_device = journal->groups[call->group_slot].flags & GROUP_ON_DEVICE;
-    call->is_synchronous = found.is_synchronous && call->site.is_in_runtime && !call->on_device;
+    call->torch_waits_next = found.is_synchronous && call->site.is_in_runtime && !call->on_device;
     if (!call->on_device) return 1;
     call->op.tag = 0; /* NCCL ignores tags */
     call->device = device_of(found.first_tensor);
@@ -102,8 +102,8 @@ static void leave_call(PyObject *object, struct call *call, PyObject *work) {
     bool positioned = settle_position(object, call, !work);
     state.groups[call->group_slot].callers--;
     if (call->slot < 0) return;
-    bool is_awaited_at_once = call->is_synchronous && work && Py_TYPE(work) == state.waited_type && !call->op.batch;
-    struct op *op = (is_awaited_at_once ? op_if_open : op_returned)(call->slot, call->op.id);
+    bool is_awaited_at_once = call->torch_waits_next && work && Py_TYPE(work) == state.waited_type && !call->op.batch;
+    struct op *op = is_awaited_at_once ? op_if_open(call->slot, call->op.id) : op_returned(call->slot, call->op.id);
     if (!op) return;
     if (!positioned) op->seq = 0;
     if (!work) {

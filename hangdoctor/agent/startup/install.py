@@ -32,7 +32,7 @@ def install() -> None:
     os.register_at_fork(after_in_child=_restart_in_child)
     exit_hooks.install()
     exit_hold.claim()
-    api.annotator = Annotator()
+    _start_annotating()
     if claimed := launcher.claim_launcher_rank():
         registration.open_journal().describe(**claimed)
         # Only a coordinator can tell other nodes that this one's ranks hang before they join.
@@ -43,6 +43,12 @@ def install() -> None:
     elif storage.FOLDER_VARIABLE in os.environ:
         registration.open_helper_journal()
     _start_nccl_trace()
+
+
+def _start_annotating() -> None:
+    api.annotator = annotator = Annotator()
+    api.repeat_progress, api.plain_note = _core.repeat_progress, _core.note
+    api.span, api.untimed_phases = _core.span, annotator.untimed_phases
 
 
 def _start_nccl_trace() -> None:
@@ -98,7 +104,7 @@ def instrument_torch(module: ModuleType) -> None:
         case "torch.distributed":
             instrument.distributed(module, code_kinds.is_runtime)
         case "torch.compiler":
-            use_compiler(module)
+            api.is_traced = use_compiler(module)
         case "torch.cuda":
             instrument.cuda(module)
 
@@ -107,7 +113,7 @@ def _restart_in_child() -> None:
     with guard.guarded():
         had_journal = session.current is not None
         session.current = None
-        api.annotator = Annotator()
+        _start_annotating()
         diagnosis_callback.function = None
         groups.reset_after_fork()
         responder.reset_after_fork()
