@@ -373,3 +373,40 @@ def test_span_from_before_a_fork_is_kept_in_the_child(start):
     pid = int(job.wait_for(lambda: job.stdout))
     (child,) = (p for snapshot in read_folder(job.journals) for p in snapshot.processes if p.pid == pid)
     assert [phase.name for phase in child.phases] == ["idle"]
+
+
+def test_phase_that_is_entered_again_has_its_own_timeout_each_time(start):
+    def job():
+        for timeout in (None, 600, None):
+            with hangdoctor.phase("save", timeout=timeout):
+                pass
+        with hangdoctor.phase("save"), hangdoctor.phase("save", timeout=600), hangdoctor.phase("save"):
+            print("inside", flush=True)
+            time.sleep(1000)
+
+    job = start(job, launcher=None)
+    job.wait_for(lambda: "inside" in job.stdout)
+    (process,) = (p for snapshot in read_folder(job.journals) for p in snapshot.processes if p.phases)
+    assert [phase.timeout_s for phase in process.phases] == [None, 600, None]
+
+
+@pytest.mark.parametrize(("stops_counting", "pending"), [(False, 3), (True, None)])
+def test_forked_child_reports_its_own_progress(start, stops_counting, pending):
+    def job(stops_counting):
+        from hangdoctor.agent import api
+
+        for _ in range(2):
+            hangdoctor.progress(100)
+        if not fork():
+            if stops_counting:
+                api.annotator.stop_counting()
+            for _ in range(3):
+                hangdoctor.progress(2, pending=3)
+            print(os.getpid(), flush=True)
+            time.sleep(1000)
+        os.wait()
+
+    job = start(job, launcher=None, stops_counting=stops_counting)
+    pid = int(job.wait_for(lambda: job.stdout))
+    (child,) = (p for snapshot in read_folder(job.journals) for p in snapshot.watched if p.pid == pid)
+    assert (child.progress.done, child.progress.pending) == (6, pending)
