@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import queue
 import socket
 import subprocess
 import sys
@@ -114,6 +115,30 @@ def scores_on_many_threads(stop):
     with ThreadPoolExecutor(32) as pool:
         for _ in range(32):
             pool.submit(lambda: [_score("a b c " * 50) and 0 for _ in _until(stop)])
+
+
+def _distance(one, other):
+    row = list(range(len(other) + 1))
+    for i, a in enumerate(one):
+        above, row = row, [i + 1]
+        for j, b in enumerate(other):
+            row.append(min(above[j + 1] + 1, row[j] + 1, above[j] + (a != b)))
+    return row[-1]
+
+
+def consumes_a_queue_at_one_line(stop):
+    def consume():
+        while pair := pairs.get():
+            _distance(*pair)
+
+    pairs = queue.Queue(1)
+    with ThreadPoolExecutor(8) as pool:
+        for _ in range(8):
+            pool.submit(consume)
+        while not stop:
+            pairs.put(("ab" * 100, "ba" * 100))
+        for _ in range(8):
+            pairs.put(None)
 
 
 def _while_child_runs(stop, *command):

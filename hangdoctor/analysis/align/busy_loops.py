@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+from collections.abc import Sequence
 
 from msgspec import structs
 
@@ -27,6 +28,8 @@ _NUMERIC_CALL = re.compile(
     r"\b(torch|np|numpy|scipy|F|hashlib|zlib|gzip|lzma|bz2)\.\w|\s@=?\s|[\w)\]]\s*@=?\s*[\w(]"
     r"|\.(mm|matmul|backward|item)\("
 )
+_CALLED_NAME = re.compile(r"(\w+|[\])])\(")
+_BRIEF_CALLS = {"abs", "add", "append", "chr", "divmod", "float", "int", "len", "max", "min", "ord", "range", "round"}
 _DEVICE_WAIT = re.compile(r"\b(synchronize|item)\(")
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _OPEN_ENDED_TEST = re.compile(r"^(not |True$|1$)|( is None| is not True| not in .*)$|!=")
@@ -38,7 +41,7 @@ def _visits(stack: Stack) -> list[Visit]:
     return stack.visits or ([Visit(stack.frames, 0, 1)] if stack.frames else [])
 
 
-def pooled(stacks: list[Stack]) -> Stack:
+def _pooled(stacks: Sequence[Stack]) -> Stack:
     """One stack with the visits of them all."""
     visits: dict[Frames, Visit] = {}
     for visit in (visit for stack in stacks for visit in _visits(stack)):
@@ -127,9 +130,10 @@ def logs_in_a_loop(job: Job, stack: Stack) -> bool:
     return prints and not sleeps and polls(job, stack)
 
 
-def _cannot_spin_at(job: Job, frame: Frame, uses_device: bool) -> bool:
+def _cannot_spin_at(job: Job, frame: Frame, uses_device: bool, runs_bytecode: bool) -> bool:
     text = job.source_text(frame)
-    iterates = frame.function in _COMPREHENSIONS or (_loop_test(job, frame) == "" and "(" not in text)
+    calls_return = runs_bytecode or _BRIEF_CALLS.issuperset(_CALLED_NAME.findall(text))
+    iterates = frame.function in _COMPREHENSIONS or (_loop_test(job, frame) == "" and calls_return)
     is_numeric = layer_of(frame.file) == "torch" or _NUMERIC_MODULES.search(frame.file) or _NUMERIC_CALL.search(text)
     is_on_a_timer = _runs_for_a_set_time(job, frame) and "(" not in (_body_on_the_same_line(text) or text)
     # Any call may spin while it waits for a device.
@@ -161,9 +165,16 @@ def _without_lock_waits(stack: Stack) -> Stack:
     return structs.replace(stack, visits=running)
 
 
-def computes(job: Job, stack: Stack, now_ns: int, uses_device: bool) -> bool:
-    """For a thread that keeps a core busy: it is at changing places, or at one where it must be getting on."""
-    stack = _without_lock_waits(stack)
+def _places_left(stacks: Sequence[Stack], since_ns: float) -> set[Frames]:
+    """Where a thread was, and then no longer was."""
+    by_time = (sorted(stack.visits, key=lambda visit: visit.at_ns) for stack in stacks)
+    earlier = (visit for visits in by_time for visit in visits if since_ns <= visit.at_ns < visits[-1].at_ns)
+    return {visit.frames[:2] for visit in earlier}
+
+
+def computes(job: Job, stacks: Sequence[Stack], now_ns: int, uses_device: bool, runs_bytecode: bool = False) -> bool:
+    """For threads that keep a core busy: they are at changing places, or at one where they must be getting on."""
+    stack = _without_lock_waits(_pooled(stacks) if stacks[1:] else stacks[0])
     since_ns = now_ns - _THRESHOLDS_REMEMBERED * job.snapshot.thresholds.stall_after_s * 1e9
     visits = [visit for visit in _visits(stack) if not visit.at_ns or visit.at_ns >= since_ns]
     places = [visit.frames for visit in visits if not _is_polling_place(job, visit.frames)]
@@ -172,4 +183,8 @@ def computes(job: Job, stack: Stack, now_ns: int, uses_device: bool) -> bool:
     waits_for_device_in_turn = uses_device and not polls_until_something_changes(job, stack)
     if polls(job, stack) and not waits_for_device_in_turn:
         return _keeps_leaving_its_loop(job, stack)
-    return len(places) > 1 or any(_cannot_spin_at(job, frames[0], uses_device) for frames in places)
+    # A worker may spend all its time on one line, and wait for its queue in between.
+    left = _places_left(stacks, since_ns)
+    finishes_a_call = any(frames[:2] in left and "(" in job.source_text(frames[0]) for frames in places)
+    gets_on = any(_cannot_spin_at(job, frames[0], uses_device, runs_bytecode) for frames in places)
+    return len(places) > 1 or finishes_a_call or gets_on

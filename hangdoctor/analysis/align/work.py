@@ -50,7 +50,7 @@ def _task_of(stack: Stack) -> tuple[str, str] | None:
     return next(((frame.file, frame.function) for frame in reversed(stack.frames) if is_own_code(frame)), None)
 
 
-def _with_its_pool(rank: Rank, stack: Stack) -> Stack:
+def _with_its_pool(rank: Rank, stack: Stack) -> list[Stack]:
     """Threads that compete for the GIL leave few samples of each. Together they show the places of their task."""
 
     def is_running(other: Stack) -> bool:
@@ -59,7 +59,12 @@ def _with_its_pool(rank: Rank, stack: Stack) -> Stack:
 
     task = _task_of(stack)
     pool = [other for other in rank.process.stacks if other is stack or (_task_of(other) == task and is_running(other))]
-    return busy_loops.pooled(pool) if task and pool[1:] else stack
+    return pool if task else [stack]
+
+
+def _runs_bytecode(rank: Rank, pool: list[Stack]) -> bool:
+    """It holds the GIL and yet lets the agent answer, so it is not inside one long native call."""
+    return rank.coverage.has_heartbeat and not rank.process.gil_held and any(stack.holds_gil for stack in pool)
 
 
 def _stacks_of(rank: Rank, activity: Activity) -> list[Stack]:
@@ -70,7 +75,7 @@ def _stacks_of(rank: Rank, activity: Activity) -> list[Stack]:
 def _is_computing(job: Job, rank: Rank, activity: Activity, is_latest: bool) -> bool:
     if activity.child_pid:
         stacks = activity.child_stacks
-        return not stacks or any(busy_loops.computes(job, stack, activity.at_ns, False) for stack in stacks)
+        return not stacks or any(busy_loops.computes(job, [stack], activity.at_ns, False) for stack in stacks)
     stacks = _stacks_of(rank, activity)
     if rank.coverage.calls_from_native_thread and not stacks:
         return True  # nothing tells its work from a spin
@@ -79,12 +84,15 @@ def _is_computing(job: Job, rank: Rank, activity: Activity, is_latest: bool) -> 
         return main is None or not busy_loops.polls_until_something_changes(job, main)
     if stacks:
         pools = (_with_its_pool(rank, stack) for stack in stacks)
-        verdicts = (busy_loops.computes(job, pool, activity.at_ns, _uses_device(rank)) for pool in pools)
+        verdicts = (
+            busy_loops.computes(job, pool, activity.at_ns, _uses_device(rank), _runs_bytecode(rank, pool))
+            for pool in pools
+        )
         # If it has stopped, it was no endless spin, and its stack shows only what came next.
         return not is_latest or 2 * sum(verdicts) >= len(stacks)
     # A native thread may be a library's worker, or a backend's that spins all the time.
     is_led = main is not None and bool(main.visits) and not busy_loops.polls(job, main)
-    return is_led and main is not None and busy_loops.computes(job, main, activity.at_ns, uses_device=True)
+    return is_led and main is not None and busy_loops.computes(job, [main], activity.at_ns, uses_device=True)
 
 
 def _is_moving_data(job: Job, rank: Rank, activity: Activity) -> bool:

@@ -44,6 +44,7 @@ WORK = {
     "multiplies_at_one_line": {"doing": "computing"},
     "scores_on_a_thread": {"doing": "computing"},
     "scores_on_many_threads": {"doing": "computing"},
+    "consumes_a_queue_at_one_line": {"doing": "computing"},
     "compresses_in_a_child": {"child": "sha256sum"},
 }
 NO_WORK = [

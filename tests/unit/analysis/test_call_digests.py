@@ -184,6 +184,16 @@ def test_asynchronous_mismatch_is_no_hang_until_a_wait_or_a_long_silence(call_st
     assert (diagnosis.state, [(f.kind, f.culprits) for f in diagnosis.findings]) == (state, [("mismatch", [2])])
 
 
+@pytest.mark.parametrize(("exiting_for_s", "state"), [(1, "failed"), (130, "hung")])
+def test_exit_beside_an_open_mismatch_is_a_hang_only_if_it_lasts(exiting_for_s, state):
+    snapshot = job(*(rank(number, waits_in="all_reduce") for number in range(3)))
+    for process in snapshot.processes:
+        call = process.operations[-1]
+        call.state, call.reduce_op = "issued", "MAX" if process.rank == 2 else "SUM"
+        process.leaving_ns = process.observed_ns - exiting_for_s * 10**9
+    assert diagnose(snapshot).state == state
+
+
 def test_calls_whose_first_tensors_are_alike_show_their_totals():
     snapshot = job(*(rank(number, waits_in="all_reduce") for number in range(3)))
     for process in snapshot.processes:

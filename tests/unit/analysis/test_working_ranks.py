@@ -48,6 +48,8 @@ def test_writing_rank_is_named_with_its_file_its_rate_and_the_time_that_is_left(
         (loop("time.time() < until", "x = torch.tanh(x @ w)"), "slow"),
         (loop("", "total += (a * b).sum().item()"), "slow"),
         (loop("", "print(torch.linalg.norm(weights))"), "slow"),
+        (loop("", "row.append(min(above[j] + 1, diagonal + (a != b)))"), "slow"),
+        (loop("", "row.append(pattern.match(text))"), "hung"),
         (loop("True", "time.sleep(np.random.rand() / 1000)"), "hung"),
         (loop("not flag.item()", "while not flag.item():"), "hung"),
         (loop("not ready", "tries += 1"), "hung"),
@@ -93,6 +95,34 @@ def test_worker_that_mostly_waits_for_its_queue_is_judged_by_its_other_places(li
     snapshot = late(COMPUTES, lines=lines)
     in_queue = Frame(f"{STDLIB}/threading.py", 272, "__enter__"), Frame(f"{STDLIB}/queue.py", 165, "get")
     snapshot.processes[2].stacks[0].visits.append(Visit(in_queue, NOW_NS, 40))
+    assert diagnose(snapshot).state == state
+
+
+@pytest.mark.parametrize(
+    ("text", "has_left_it", "state"),
+    [
+        ("results.append(score(item))", True, "slow"),
+        ("results.append(score(item))", False, "hung"),
+        ("tries += 1", True, "hung"),
+    ],
+)
+def test_pool_that_is_seen_at_one_call_works_if_that_call_ends(text, has_left_it, state):
+    snapshot = late(replace(COMPUTES, tid=7), lines=loop("True", text))
+    working = (at(OWN_LINE),)
+    waiting = Frame(f"{STDLIB}/threading.py", 272, "__enter__"), Frame(f"{STDLIB}/queue.py", 165, "get"), at(90)
+    visits = [Visit(waiting, NOW_NS, 5), Visit(working, NOW_NS - SECOND, 1)] if has_left_it else []
+    process = snapshot.processes[2]
+    process.stacks = [Stack(7, working, tid=7), Stack(8, waiting, tid=8, visits=visits)]
+    process.threads = [Thread(tid, "python", "S", has_run=True) for tid in (7, 8)]
+    assert diagnose(snapshot).state == state
+
+
+@pytest.mark.parametrize(
+    ("holds_gil", "agent_answers", "state"), [(True, True, "slow"), (True, False, "hung"), (False, True, "hung")]
+)
+def test_loop_over_data_gets_on_while_it_hands_over_the_gil(holds_gil, agent_answers, state):
+    snapshot = late(COMPUTES, lines=loop("", "found = pattern.match(text)"), gil_held=not agent_answers)
+    snapshot.processes[2].stacks[0].holds_gil = holds_gil
     assert diagnose(snapshot).state == state
 
 

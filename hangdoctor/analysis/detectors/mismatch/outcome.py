@@ -45,6 +45,11 @@ def _is_working(job: Job, rank: Rank) -> bool:
     return not rank.coverage.calls_from_native_thread and work_of(job, rank) is not None
 
 
+def _silent_s(job: Job, rank: Rank) -> float:
+    """A rank that has come to the end of its program was not stuck until then."""
+    return job.age_s(rank, max(_last_call_ns(rank), rank.process.leaving_ns))
+
+
 def _have_fallen_silent(graph: WaitGraph, calls: Operations, at_least_s: float = 0) -> bool:
     """A job with long steps is silent after its calls too, so silence counts only at the threshold."""
     job, ranks = graph.job, [graph.job.ranks[number] for number in calls]
@@ -52,7 +57,7 @@ def _have_fallen_silent(graph: WaitGraph, calls: Operations, at_least_s: float =
         return False
     if any(_is_working(job, rank) for rank in ranks):
         at_least_s = max(at_least_s, job.snapshot.thresholds.busy_after_s)
-    are_overdue = (job.age_s(rank, _last_call_ns(rank)) >= max(at_least_s, job.threshold_s(rank)) for rank in ranks)
+    are_overdue = (_silent_s(job, rank) >= max(at_least_s, job.threshold_s(rank)) for rank in ranks)
     return not job.coverage.is_live or all(are_overdue)
 
 
