@@ -16,6 +16,7 @@ from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.bundle.parts import decode_part, encode_part
 from hangdoctor.model.call_log import CallRange, Digest
 from hangdoctor.model.operations import Excerpt, Operation, Tensor
+from hangdoctor.model.snapshot import Phase
 
 SUM = Operation("all_reduce", 1, None, "finished", 0, reduce_op="SUM")
 MAX = replace(SUM, reduce_op="MAX")
@@ -192,6 +193,23 @@ def test_exit_beside_an_open_mismatch_is_a_hang_only_if_it_lasts(exiting_for_s, 
         call.state, call.reduce_op = "issued", "MAX" if process.rank == 2 else "SUM"
         process.leaving_ns = process.observed_ns - exiting_for_s * 10**9
     assert diagnose(snapshot).state == state
+
+
+@pytest.mark.parametrize("reason", ["is idle", "was just idle", "went on beside a call that may have finished"])
+def test_silence_with_another_explanation_does_not_make_a_mismatch_a_hang(reason):
+    snapshot = job(*(rank(number, waits_in="all_reduce") for number in range(3)))
+    for process in snapshot.processes:
+        call = process.operations[-1]
+        call.state, call.reduce_op = "issued", "MAX" if process.rank == 2 else "SUM"
+        if reason == "is idle":
+            process.phases = [Phase("idle", call.entered_ns, idle=True)]
+        elif reason == "was just idle":
+            process.excused_ns = process.observed_ns
+        else:
+            later = replace(call, seq=call.seq + 1, reduce_op="SUM", entered_ns=call.entered_ns + 5 * 10**9)
+            call.state, later.state = "unknown", "finished"
+            process.operations.append(later)
+    assert diagnose(snapshot).state == "failed"
 
 
 def test_calls_whose_first_tensors_are_alike_show_their_totals():

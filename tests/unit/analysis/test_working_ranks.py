@@ -144,6 +144,12 @@ def test_pool_is_judged_by_most_of_its_busiest_threads(first, text, state):
     assert diagnose(snapshot).state == state
 
 
+def test_one_poller_among_native_workers_does_not_decide_for_them():
+    snapshot = late(replace(COMPUTES, tid=7, pool_tids=(8, 9)), lines=loop("", "x = encode(batch)", "y = pack(x)"))
+    snapshot.processes[2].stacks.append(Stack(9, (Frame(f"{STDLIB}/selectors.py", 415, "select"),), tid=9))
+    assert diagnose(snapshot).state == "slow"
+
+
 def test_one_computing_thread_does_not_excuse_a_pool_that_spins():
     lines = loop("not ready", "while not ready:", "total += torch.mm(a, b)")
     snapshot = late(replace(COMPUTES, tid=7, pool_tids=(8, 9)), lines=lines)

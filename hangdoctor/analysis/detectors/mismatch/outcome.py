@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hangdoctor.analysis.align.activity import waits_for_input
 from hangdoctor.analysis.align.group import SharedGroup
 from hangdoctor.analysis.align.job import Job
 from hangdoctor.analysis.align.rank import Rank
@@ -40,25 +41,23 @@ def _have_gone_on(graph: WaitGraph, calls: Operations) -> bool:
     )
 
 
-def _is_working(job: Job, rank: Rank) -> bool:
-    """Native code spins while it waits for its device, and no stack tells that from work."""
-    return not rank.coverage.calls_from_native_thread and work_of(job, rank) is not None
-
-
-def _silent_s(job: Job, rank: Rank) -> float:
-    """A rank that has come to the end of its program was not stuck until then."""
-    return job.age_s(rank, max(_last_call_ns(rank), rank.process.leaving_ns))
+def _has_fallen_silent(job: Job, rank: Rank, call: Operation, at_least_s: float) -> bool:
+    """A job with long steps is silent after its calls too, so silence counts only at the threshold."""
+    process, threshold_s = rank.process, max(at_least_s, job.threshold_s(rank))
+    since_ns = max(_last_call_ns(rank), process.leaving_ns)
+    if call.source == "nccl" and rank.coverage.calls_from_native_thread:
+        return job.age_s(rank, since_ns) >= threshold_s  # it spins while it waits for its device, which looks like work
+    if waits_for_input(job, rank):
+        return False
+    if work_of(job, rank):
+        return job.age_s(rank, since_ns) >= max(threshold_s, job.snapshot.thresholds.busy_after_s)
+    return job.age_s(rank, max(since_ns, process.excused_ns)) >= threshold_s
 
 
 def _have_fallen_silent(graph: WaitGraph, calls: Operations, at_least_s: float = 0) -> bool:
-    """A job with long steps is silent after its calls too, so silence counts only at the threshold."""
-    job, ranks = graph.job, [graph.job.ranks[number] for number in calls]
-    if all(_exit_role(graph, number) == "clean" for number in calls):
-        return False
-    if any(_is_working(job, rank) for rank in ranks):
-        at_least_s = max(at_least_s, job.snapshot.thresholds.busy_after_s)
-    are_overdue = (_silent_s(job, rank) >= max(at_least_s, job.threshold_s(rank)) for rank in ranks)
-    return not job.coverage.is_live or all(are_overdue)
+    job, have_all_finished = graph.job, all(_exit_role(graph, number) == "clean" for number in calls)
+    are_silent = (_has_fallen_silent(job, job.ranks[number], call, at_least_s) for number, call in calls.items())
+    return not have_all_finished and (not job.coverage.is_live or all(are_silent))
 
 
 def _is_only_traced(call: Operation) -> bool:
@@ -89,6 +88,9 @@ def _have_stopped_at(graph: WaitGraph, group: SharedGroup, open_calls: Operation
     waits = ((wait, call) for n, call in open_calls.items() for wait in graph.waits[n] if wait.group is group)
     if _has_crashed(graph, open_calls) or any(is_held_up(wait, call) for wait, call in waits):
         return True
+    may_have_finished = all(call.state in ("unknown", "finished") for call in open_calls.values())
+    if may_have_finished and _have_gone_on(graph, open_calls):
+        return False
     # No wait is seen, so only a long silence suggests that the ranks poll for it, or wait for their devices.
     return _have_fallen_silent(graph, open_calls, graph.job.threshold_with_no_waiter_s)
 
