@@ -53,6 +53,11 @@ class ProcessExit:
         return self.how in _REQUESTS_TO_STOP
 
     @property
+    def is_unexplained(self) -> bool:
+        ending = self.rank.process.ending
+        return self.how == "unknown" and not (ending and ending.out_of_memory)
+
+    @property
     def was_killed(self) -> bool:
         return self.was_asked_to_stop or self.how in ("SIGKILL", "unknown")
 
@@ -177,6 +182,8 @@ def was_meant(job: Job, end: ProcessExit) -> bool:
     well_ns = end.at_ns if left_at_once else end.last_alive_ns
     if end.was_asked_to_stop:  # a shutdown sends that signal sooner than the next heartbeat
         well_ns = min(end.at_ns, well_ns + _OUTLIVED_NS)
+    elif end.is_unexplained:  # a shutdown may have ended it before its next heartbeat, and the status was lost
+        well_ns = min(end.at_ns, well_ns + _BEAT_NS)
     return any(is_after(other.host, well_ns - other.stopping_ns - 1) for other in others)
 
 

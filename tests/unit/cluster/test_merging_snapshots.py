@@ -184,12 +184,13 @@ def test_rank_that_arrives_between_two_nodes_parts_is_no_hang(state):
     assert gist(merge([waiter, node(1, 100.8, "blocked", 0.1)]))[1] == [("transport", [], [0, 1])]
 
 
+@pytest.mark.parametrize("status", [1, None])
 @pytest.mark.parametrize(("stopping_s", "state"), [(-0.01, "healthy"), (5, "failed")])
-def test_actor_that_is_killed_sooner_than_its_next_heartbeat(stopping_s, state):
+def test_actor_that_is_killed_sooner_than_its_next_heartbeat(stopping_s, state, status):
     snapshot, _ = simulate(Plan(tp=1, pp=1, dp=2, steps=6, fault=None, seed=3))
     parts = sorted(split(snapshot, 1, 0, 0), key=lambda part: part.ranks[0].rank)
     (killed,), (other,) = (part.ranks for part in parts)
-    killed.ending = Ending(killed.heartbeat_ns + SECOND // 25, status=1)
+    killed.ending = Ending(killed.heartbeat_ns + SECOND // 25, status=status)
     stopping_ns = killed.ending.at_ns + int(stopping_s * SECOND)
     other.ending = Ending(killed.ending.at_ns + SECOND, status=1)
     killed.observed_ns = other.observed_ns = killed.ending.at_ns + 6 * SECOND
