@@ -177,6 +177,8 @@ class Process(Struct, omit_defaults=True):
     """Its key in the snapshot's `installations`."""
     transfers: Transfers | None = None
     """None unless it is a scheduler that exchanges KV cache with other servers."""
+    is_reaped: bool = False
+    """For a helper that has ended: its parent has collected its exit status."""
 
     @property
     def name(self) -> str:

@@ -48,7 +48,8 @@ class SnapshotBuilder:
             # A spawned worker may be a rank that has not initialised yet, and another job's scheduler may be a peer.
             may_matter = role == "helper" and (tracked.identity.target or tracked.identity.title)
             if everyone or role in WATCHED or may_matter:
-                processes.append(with_role(read(tracked), role))
+                processes.append(process := with_role(read(tracked), role))
+                process.is_reaped = role == "helper" and tracked.has_ended and tracked.exit.stat() is None
         number_launches(processes, {tracked.pid: tracked.identity for tracked in self._members})
         processes.sort(key=lambda process: (process.role != "rank", process.rank or 0, process.pid))
         return Snapshot(processes, self._thresholds, interrupted_ns=self._interrupted_ns)

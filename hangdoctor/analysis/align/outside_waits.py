@@ -1,4 +1,4 @@
-"""What a rank that is in no collective waits for: a store, another rank's socket or pipe, or a helper that has died."""
+"""What a rank that is in no collective waits for: a store, or another rank's socket or pipe."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,10 @@ from hangdoctor.model.code import Frames, Stack
 from hangdoctor.model.conditions import Blocker
 from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.requests import is_in_request
-from hangdoctor.model.snapshot import Process
 from hangdoctor.model.stores import StoreWait
 
 _CONNECTIONS = {"socket": "socket", "empty pipe": "pipe", "full pipe": "pipe"}
 _HANDLERS = ("handle_one_request", "finish_request")
-_MEANT_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 
 
 class PeerConnection(NamedTuple):
@@ -76,37 +74,3 @@ def peer_connection(job: Job, rank: Rank, stack: Stack | None) -> PeerConnection
     return PeerConnection(
         name, blocker.what.removeprefix("to ") if blocker.kind == "socket" else "", peer, expects_answer
     )
-
-
-def has_failed(helper: Process) -> bool:
-    ending = helper.ending
-    if ending is None or ending.signal in _MEANT_SIGNALS:
-        return False
-    return bool(ending.signal or ending.status or any(error.fate == "uncaught" for error in helper.exceptions))
-
-
-def _is_in_multiprocessing(stack: Stack | None) -> bool:
-    """It waits on a queue, a pipe or a pool. An executor notices a dead process by itself."""
-    inner, _ = activity.split_at_standard_library(stack.frames if stack else ())
-    return any("/multiprocessing/" in frame.file for frame in inner)
-
-
-def _helper_is_idle(job: Job, stack: Stack) -> bool:
-    runs_built_in_task = stack.frames[0].file.endswith("/multiprocessing/pool.py")
-    return not runs_built_in_task and (_is_in_multiprocessing(stack) or activity.stack_waits_for_input(job, stack))
-
-
-def has_helper_in_a_task(job: Job, process: Process) -> bool:
-    live = (child for child in job.children(process) if child.role == "helper" and not child.ending)
-    stacks = (stack for child in live for stack in child.stacks if stack.is_main and stack.frames)
-    return not all(_helper_is_idle(job, stack) for stack in stacks)
-
-
-def ended_helpers(job: Job, process: Process, stack: Stack | None) -> list[Process]:
-    """The children whose end can explain its wait on a queue, a pipe or a pool. The latest that failed comes first."""
-    if not _is_in_multiprocessing(stack):
-        return []
-    children = [child for child in job.children(process) if child.role in ("helper", "loader worker")]
-    running = {child.target for child in children if not child.ending}
-    ended = [child for child in children if has_failed(child) or (child.ending and child.target not in {"", *running})]
-    return sorted(ended, key=lambda child: (not has_failed(child), -(child.ending.at_ns if child.ending else 0)))

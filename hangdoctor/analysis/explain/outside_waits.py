@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hangdoctor.analysis import describe
-from hangdoctor.analysis.align import outside_waits
+from hangdoctor.analysis.align import helpers, outside_waits
 from hangdoctor.analysis.align.job import Job
 from hangdoctor.analysis.align.rank import Rank
 from hangdoctor.analysis.candidate import Candidate
@@ -101,7 +101,7 @@ def _request_handler(subject: Subject) -> Fact | None:
 
 
 def _ended_helper(subject: Subject) -> Fact | None:
-    for helper in outside_waits.ended_helpers(subject.job, subject.process, subject.stack)[:1]:
+    for helper in helpers.ended_helpers(subject.job, subject.process, subject.stack)[:1]:
         error = next((describe.error(error) for error in helper.exceptions if error.fate == "uncaught"), None)
         signal, status = (helper.ending.signal or "", helper.ending.status) if helper.ending else ("", None)
         who = Who(processes=(ProcessId(helper.pid, title="helper process"),))

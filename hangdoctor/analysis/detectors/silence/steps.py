@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from hangdoctor.analysis import describe
-from hangdoctor.analysis.align import activity, busy_loops, outside_waits
+from hangdoctor.analysis.align import activity, busy_loops, helpers, outside_waits
 from hangdoctor.analysis.align.job import Job
 from hangdoctor.analysis.align.rank import Rank
 from hangdoctor.analysis.candidate import Attribution, Candidate, blame, nobody
@@ -19,7 +19,6 @@ from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.snapshot import LONGEST_DEFAULT_STALL_S, Process
 
 Holdup = Literal["loader", "store", "dead_helper", "other"]
-_HELPER_DIED_WITHIN_THRESHOLDS = 4  # what it had queued may last for some more steps
 _MARGIN = 3
 _POLLING_CALLS = ("store.check", "store.add")
 
@@ -49,13 +48,6 @@ def _is_inside_a_step(job: Job, rank: Rank, stack: Stack) -> bool:
     return not stack.is_moving and not any(test for _, _, test in loops) and not loops.isdisjoint(of_last_step)
 
 
-def _has_lost_a_helper(job: Job, rank: Rank, stack: Stack) -> bool:
-    within_s = activity.quiet_s(job, rank) + _HELPER_DIED_WITHIN_THRESHOLDS * job.snapshot.thresholds.stall_after_s
-    failed = filter(outside_waits.has_failed, outside_waits.ended_helpers(job, rank.process, stack))
-    has_just_died = any(helper.ending and job.age_s(rank, helper.ending.at_ns) < within_s for helper in failed)
-    return has_just_died and not outside_waits.has_helper_in_a_task(job, rank.process)
-
-
 def _fetching(job: Job, rank: Rank) -> list[tuple[Process, Stack]]:
     """The threads that are in its dataset."""
     family = (rank.process, *job.descendants(rank.process))
@@ -78,7 +70,7 @@ def _holdup(job: Job, rank: Rank) -> Holdup | None:
     """None if its wait may be how the job waits for work."""
     if (stack := rank.working_stack()) is None:
         return None
-    if _has_lost_a_helper(job, rank, stack):
+    if helpers.waits_for_a_dead_helper(job, rank, stack):
         return "dead_helper"
     if wait := outside_waits.store_wait(job, rank, stack):
         if job.written_keys.is_due_from_outside(rank.number, wait):
