@@ -10,11 +10,14 @@ from hangdoctor.analysis.detectors.ras import only_one_behind
 from hangdoctor.analysis.graph.lateness import is_starting_up
 from hangdoctor.analysis.graph.wait_graph import WaitGraph
 from hangdoctor.analysis.resolve.ras import OPEN_KINDS
+from hangdoctor.model.activity import MIN_CORES
 from hangdoctor.model.diagnosis import Diagnosis, Finding
 from hangdoctor.model.snapshot import Process, Snapshot
 
 _JUST_NOW_S = 1.0
 SAMPLES_OF_A_SPIN = 9
+_MAX_SAMPLING_DELAY_S = 5.0
+_LATE_KINDS = ("absent", "init", "stall")
 
 
 def _has_overrun_a_phase(job: Job, rank: Rank) -> bool:
@@ -89,6 +92,29 @@ def is_unproven_spin(finding: Finding, snapshot: Snapshot) -> bool:
     is_called_stuck = finding.kind == "absent" and all(fact["code"] != "working" for fact in finding.facts)
     culprits = (process for process in snapshot.ranks if process.rank in finding.culprits)
     return is_called_stuck and any(_has_barely_sampled_thread(each) or _has_unsampled_pool(each) for each in culprits)
+
+
+def _is_busy_but_unmeasured(process: Process) -> bool:
+    in_python = filter(None, map(process.thread_of, process.stacks))
+    is_busy = any(thread.state == "R" or thread.cpu_share >= MIN_CORES for thread in in_python)
+    return is_busy and all(each.at_ns < process.measured_ns for each in process.activities)
+
+
+def may_have_begun_work(finding: Finding, snapshot: Snapshot) -> bool:
+    """Its culprit runs now, but has not run long enough for that to be measured as work or as a spin."""
+    may_still_come = finding.kind in _LATE_KINDS and finding.confidence != "proven"
+    culprits = (process for process in snapshot.watched if process.pid in finding.culprit_pids)
+    return may_still_come and any(map(_is_busy_but_unmeasured, culprits))
+
+
+def needs_another_look(findings: list[Finding], snapshot: Snapshot) -> bool:
+    """Each culprit may yet turn out to be working, and the verdict is not long overdue."""
+    until_s = snapshot.thresholds.stall_after_s + _MAX_SAMPLING_DELAY_S
+
+    def is_unsure(finding: Finding) -> bool:
+        return is_unproven_spin(finding, snapshot) or may_have_begun_work(finding, snapshot)
+
+    return bool(findings) and all(finding.waited_s < until_s and is_unsure(finding) for finding in findings)
 
 
 def stuck_transfers(diagnosis: Diagnosis) -> set[tuple[str, str]]:

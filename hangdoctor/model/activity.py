@@ -7,6 +7,8 @@ from msgspec import Struct
 from hangdoctor.model.code import Stack
 
 ActivityKind = Literal["writing", "reading", "sending", "receiving", "computing"]
+MIN_CORES = 0.25
+"""What a thread must use to count as computing."""
 
 
 class Activity(Struct, omit_defaults=True):
@@ -27,3 +29,5 @@ class Activity(Struct, omit_defaults=True):
     """Of a child that is computing in Python."""
     pool_tids: tuple[int, ...] = ()
     """Where one thread stands for many: the busiest of the others."""
+    since_ns: int = 0
+    """When it was first seen, after a pause of some seconds or more. 0 if its start was not seen."""

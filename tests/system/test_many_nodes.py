@@ -143,18 +143,20 @@ def test_node_that_goes_unheard_during_its_checkpoint_gets_no_job_killed(tmp_pat
     assert cluster.wait() == [0, 0] and not cluster.said()
 
 
-def works_on_rank_1_and_then_blocks(rank, work):
+def works_on_rank_1_and_then_blocks(rank, work, pause_s):
     steps_until_go(rank)
     if rank == 1:
+        time.sleep(pause_s)
         getattr(late_work, work)(late_work.until_file_exists("../work-stops"))
         time.sleep(1000)
     dist.all_reduce(torch.ones(4))
 
 
-@pytest.mark.parametrize("work", ["saves_to_a_slow_disk", "evaluates"])
-def test_rank_that_works_on_another_node_is_slow_until_its_work_stops(tmp_path, work):
+@pytest.mark.parametrize(("work", "pause_s"), [("saves_to_a_slow_disk", 0), ("evaluates", 0), ("evaluates", 3.3)])
+def test_rank_that_works_on_another_node_is_slow_until_its_work_stops(tmp_path, work, pause_s):
     cluster = Cluster(tmp_path, (1, 1))
-    cluster.start(works_on_rank_1_and_then_blocks, "directory", run=["--on-hang=kill"], stall_after=4, work=work)
+    arguments = {"work": work, "pause_s": pause_s}
+    cluster.start(works_on_rank_1_and_then_blocks, "directory", run=["--on-hang=kill"], stall_after=4, **arguments)
     diagnosis = cluster.settle().go().diagnosis()
     assert diagnosis.state == "slow" and sole_finding(diagnosis, "absent", [1]).waits_for_work
     time.sleep(8)

@@ -165,6 +165,12 @@ def _without_lock_waits(stack: Stack) -> Stack:
     return structs.replace(stack, visits=running)
 
 
+def without_polls_before(job: Job, stack: Stack, since_ns: int) -> Stack:
+    """Where a thread slept before it got busy says nothing about what keeps it busy."""
+    kept = [visit for visit in stack.visits if visit.at_ns >= since_ns or not _is_polling_place(job, visit.frames)]
+    return structs.replace(stack, visits=kept)
+
+
 def _places_left(stacks: Sequence[Stack], since_ns: float) -> set[Frames]:
     """Where a thread was, and then no longer was."""
     by_time = (sorted(stack.visits, key=lambda visit: visit.at_ns) for stack in stacks)

@@ -72,10 +72,12 @@ def _stacks_of(rank: Rank, activity: Activity) -> list[Stack]:
     return [stack for tid in (activity.tid, *activity.pool_tids) if (stack := _stack_of(rank, tid))]
 
 
-def _most_compute(job: Job, rank: Rank, stacks: list[Stack], at_ns: int) -> bool:
-    pools = (_with_its_pool(rank, stack) for stack in stacks)
-    verdicts = (busy_loops.computes(job, pool, at_ns, _uses_device(rank), _runs_bytecode(rank, pool)) for pool in pools)
-    return 2 * sum(verdicts) >= len(stacks)
+def _most_compute(job: Job, rank: Rank, stacks: list[Stack], activity: Activity) -> bool:
+    def computes(stack: Stack) -> bool:
+        pool = [busy_loops.without_polls_before(job, each, activity.since_ns) for each in _with_its_pool(rank, stack)]
+        return busy_loops.computes(job, pool, activity.at_ns, _uses_device(rank), _runs_bytecode(rank, pool))
+
+    return 2 * sum(map(computes, stacks)) >= len(stacks)
 
 
 def _is_computing(job: Job, rank: Rank, activity: Activity, is_latest: bool) -> bool:
@@ -89,11 +91,12 @@ def _is_computing(job: Job, rank: Rank, activity: Activity, is_latest: bool) -> 
     if not activity.tid or _has_ended(rank, activity.tid):  # short-lived children or threads
         return main is None or not busy_loops.polls_until_something_changes(job, main)
     # If it has stopped, it was no endless spin, and its stack shows only what came next.
-    if stacks and (not is_latest or _most_compute(job, rank, stacks, activity.at_ns)):
+    if stacks and (not is_latest or _most_compute(job, rank, stacks, activity)):
         return True
     if 2 * len(stacks) > 1 + len(activity.pool_tids):
         return False
     # A native thread may be a library's worker, or a backend's that spins all the time.
+    main = main and busy_loops.without_polls_before(job, main, activity.since_ns)
     is_led = main is not None and bool(main.visits) and not busy_loops.polls(job, main)
     return is_led and main is not None and busy_loops.computes(job, [main], activity.at_ns, uses_device=True)
 

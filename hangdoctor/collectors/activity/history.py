@@ -8,13 +8,13 @@ from typing import NamedTuple
 from msgspec import structs
 
 from hangdoctor.collectors.activity.amounts import Actor, Amount
-from hangdoctor.model.activity import Activity, ActivityKind
+from hangdoctor.model.activity import MIN_CORES, Activity, ActivityKind
 from hangdoctor.readers.masking import mask_text
 
 _MIN_BYTES_PER_S = 100_000
-_MIN_CORES = 0.25
 _AVERAGED_OVER_S = 10.0
 _SUSTAINED_S = 1.5
+_PAUSE_NS = 3_000_000_000
 _MAX_ACTIVITIES = 12
 _MAX_POOL_TIDS = 4
 
@@ -29,7 +29,7 @@ class _Interval(NamedTuple):
 
 
 def _floor(kind: ActivityKind) -> float:
-    return _MIN_CORES if kind == "computing" else _MIN_BYTES_PER_S
+    return MIN_CORES if kind == "computing" else _MIN_BYTES_PER_S
 
 
 def _by_actor(amounts: Iterable[Amount]) -> dict[_Key, Amount]:
@@ -76,25 +76,30 @@ class ActivityHistory:
         first = next(at for at, quantity in enumerate(sums) if quantity) if from_first_use else 0
         return sum(sums) / sum(interval.seconds for interval in intervals[first:])
 
-    def _is_sustained(self, keys: list[_Key], floor: float) -> bool:
-        """Work that has just begun has a low average, because the quiet time before it counts too."""
+    def _unbroken_s(self, keys: list[_Key], floor: float) -> list[float]:
+        """The lengths of the latest intervals that each have enough."""
 
         def is_enough(interval: _Interval) -> bool:
             return sum(interval.quantities.get(key, 0) for key in keys) >= floor * interval.seconds
 
-        lengths_s = [interval.seconds for interval in takewhile(is_enough, reversed(self._intervals))]
-        return len(lengths_s) > 1 and sum(lengths_s) >= _SUSTAINED_S
+        return [interval.seconds for interval in takewhile(is_enough, reversed(self._intervals))]
 
     def _record(self, key: _Key, amount: Amount, parts: list[_Key], now_ns: int) -> bool:
         """Returns whether it is enough in this interval, and either on average or without a break."""
         kind, actor, floor = amount.kind, amount.actor, _floor(amount.kind)
         current_rate = amount.quantity / self._intervals[-1].seconds
-        is_lasting = self._mean_rate(parts, from_first_use=False) >= floor or self._is_sustained(parts, floor)
+        # Work that has just begun has a low average, because the quiet time before it counts too.
+        unbroken_s = self._unbroken_s(parts, floor)
+        is_sustained = len(unbroken_s) > 1 and sum(unbroken_s) >= _SUSTAINED_S
+        is_lasting = is_sustained or self._mean_rate(parts, from_first_use=False) >= floor
         if current_rate < floor or not is_lasting:
             return False
         earlier = self.latest.get(key)
         if earlier is None or _actor(earlier) != actor:
             earlier = Activity(kind, 0, 0, actor.tid, actor.child_pid)
+        began_ns = now_ns - int(sum(unbroken_s[:-1]) * 1e9)  # the first interval may be quiet in part
+        if len(unbroken_s) < len(self._intervals) and began_ns - earlier.at_ns > _PAUSE_NS:
+            earlier = structs.replace(earlier, since_ns=began_ns)
         rate, target = round(self._mean_rate(parts, from_first_use=True), 2), mask_text(amount.target)
         self.latest[key] = structs.replace(earlier, rate=rate, at_ns=now_ns, target=target or earlier.target)
         return True

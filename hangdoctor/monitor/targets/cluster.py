@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from hangdoctor.analysis.detectors.slowdown import window_s
+from hangdoctor.analysis.escalation import needs_another_look
 from hangdoctor.cluster import follower
 from hangdoctor.cluster.call_comparison import ComparisonFollower, ComparisonLeader
 from hangdoctor.cluster.leader import Leader, RoundResult
@@ -16,6 +17,7 @@ from hangdoctor.monitor.stragglers import StragglerTracker, straggler_message
 from hangdoctor.monitor.target import Sample, Symptom, Target
 
 _OUTAGE_GRACE_S = 60.0
+_LOOK_AGAIN_S = 1.0
 
 
 class ClusterTarget(Target):
@@ -51,6 +53,11 @@ class ClusterTarget(Target):
             return None
         # The missing node may be in a phase with a long timeout, and may answer the next round.
         if result.outage_s is not None and result.outage_s < _OUTAGE_GRACE_S:
+            self._leader.finish_round()
+            return None
+        may_wait = self._session.node.is_running and not self._session.fault_round
+        if may_wait and needs_another_look(faults_in(result.diagnosis), result.snapshot):
+            self._leader.schedule_round_within(_LOOK_AGAIN_S)
             self._leader.finish_round()
             return None
         self._leader.schedule_round_within(next_change_s(result.diagnosis))

@@ -77,6 +77,17 @@ def test_each_kind_of_work_is_slow_once_and_starts_no_action(start, tmp_path):
     assert all(read_bundle(bundle).recovered_after_s for bundle in job.bundles)
 
 
+def test_work_that_begins_just_before_the_threshold_is_no_hang(start):
+    def job(rank):
+        steps(4)
+        if rank == 1:
+            time.sleep(5)
+            late_work.evaluates([])
+        dist.barrier()
+
+    assert_fact(start(job, 2, run=["--stall-after=6"]).finding("absent", [1]), "working", doing="computing")
+
+
 def test_polling_retrying_and_spinning_are_no_work(start, tmp_path):
     job = start(late_by_turns, 2, run=["--stall-after=4"], names=NO_WORK)
     for index, name in enumerate(NO_WORK):

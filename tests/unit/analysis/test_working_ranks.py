@@ -6,7 +6,7 @@ from support.facts import assert_fact, codes
 from support.small_jobs import NOW_NS, OWN_LINE, SCRIPT, SECOND, STDLIB, at, job, last_rank_absent, rank
 
 from hangdoctor.analysis.diagnose import diagnose
-from hangdoctor.analysis.escalation import is_unproven_spin
+from hangdoctor.analysis.escalation import is_unproven_spin, may_have_begun_work
 from hangdoctor.model.activity import Activity
 from hangdoctor.model.code import Frame, RaisedError, SourceLine, Stack, Visit
 from hangdoctor.model.conditions import Pressure, Thread
@@ -157,10 +157,35 @@ def test_one_computing_thread_does_not_excuse_a_pool_that_spins():
     assert diagnose(snapshot).state == "hung"
 
 
-@pytest.mark.parametrize(("pool_tids", "needs_another_look"), [((8, 9), True), ((), False)])
-def test_verdict_waits_for_a_stack_of_a_pool_that_keeps_the_agent_from_answering(pool_tids, needs_another_look):
+@pytest.mark.parametrize(("pool_tids", "must_wait"), [((8, 9), True), ((), False)])
+def test_verdict_waits_for_a_stack_of_a_pool_that_keeps_the_agent_from_answering(pool_tids, must_wait):
     snapshot = late(replace(COMPUTES, tid=7, pool_tids=pool_tids), gil_held=True, stacks=[])
-    assert is_unproven_spin(diagnose(snapshot).findings[0], snapshot) == needs_another_look
+    assert is_unproven_spin(diagnose(snapshot).findings[0], snapshot) == must_wait
+
+
+@pytest.mark.parametrize(
+    ("thread", "activities", "must_wait"),
+    [
+        (Thread(LATE_PID, "python", "R", cpu_share=0.1), [], True),
+        (Thread(LATE_PID, "python", "S", cpu_share=0.6), [], True),
+        (Thread(LATE_PID, "python", "R"), [replace(COMPUTES, at_ns=NOW_NS - 60 * SECOND)], True),
+        (Thread(LATE_PID, "python", "R", cpu_share=1.0), [COMPUTES], False),
+        (Thread(LATE_PID, "python", "S", cpu_share=0.02), [], False),
+        (Thread(7, "gloo", "R", cpu_share=1.0), [], False),
+    ],
+)
+def test_verdict_waits_for_the_measurement_of_a_rank_that_has_just_begun_to_run(thread, activities, must_wait):
+    snapshot = late(*activities, threads=[thread])
+    diagnosis = diagnose(snapshot)
+    assert (diagnosis.state, may_have_begun_work(diagnosis.findings[0], snapshot)) == ("hung", must_wait)
+
+
+@pytest.mark.parametrize(("busy_for_s", "state"), [(2, "slow"), (20, "hung")])
+def test_sleep_before_the_work_began_is_no_poll(busy_for_s, state):
+    lines = loop("True", "x = encode(batch)", "y = pack(x)", "time.sleep(pause)")
+    snapshot = late(replace(COMPUTES, since_ns=NOW_NS - busy_for_s * SECOND), lines=lines)
+    snapshot.processes[2].stacks[0].visits[2] = Visit((at(OWN_LINE + 2),), NOW_NS - 3 * SECOND, 12)
+    assert diagnose(snapshot).state == state
 
 
 @pytest.mark.parametrize(("tids", "state"), [([LATE_PID], "slow"), ([LATE_PID, 7], "hung")])

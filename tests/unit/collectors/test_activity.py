@@ -130,6 +130,16 @@ def test_threads_that_spin_near_the_floor_never_look_as_if_they_had_stopped(seco
     assert {at_ns for _, _, at_ns in history_of("computing", *seconds)} == {2}
 
 
+@pytest.mark.parametrize(
+    ("cores", "since_s"), [([0] * 6 + [0.3, 1, 1], 7), ([1] * 9, 0), ([1, 1, 0, 1], 0), ([1] + [0] * 5 + [1, 1], 7)]
+)
+def test_activity_begins_where_a_long_pause_was_seen_to_end(cores, since_s):
+    history = ActivityHistory()
+    for second, quantity in enumerate(cores, 1):
+        history.add([Amount("computing", Actor(MAIN), quantity)], 1, second, second * 10**9)
+    assert [activity.since_ns for activity in history.latest.values()] == [since_s * 10**9]
+
+
 def test_socket_counts_only_the_bytes_that_were_read():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
         with server.accept()[0] as peer:

@@ -10,7 +10,7 @@ from hangdoctor.analysis.diagnose import diagnose
 from hangdoctor.analysis.escalation import (
     excused_pids,
     is_compiling,
-    is_unproven_spin,
+    needs_another_look,
     needs_other_nodes,
     open_waits,
     stuck_transfers,
@@ -43,7 +43,6 @@ _MEASURED_AFTER_SHARE = 0.2
 _MAX_STACK_INTERVAL_S = 10.0
 _RETRY_AFTER_S = 1.0
 _COLLECTIONS_FOR_KEPT_CALLS = 3
-_MAX_SAMPLING_DELAY_S = 5.0
 _SETTLED_AFTER_S = 1.4
 _EXCUSE_FOLLOWED_NS = 5_000_000_000
 _SPEED_SAMPLES_PER_WINDOW = 5
@@ -330,8 +329,7 @@ class JobTarget(Target):
         is_found_by_digests = self._schedule.has_differing_calls and not ended_ranks(snapshot)
         if is_found_by_digests and any(map(_is_unsettled_mismatch, new_findings)):
             return None
-        samples_until_s = self.thresholds.stall_after_s + _MAX_SAMPLING_DELAY_S
-        if new_findings and all(is_unproven_spin(f, snapshot) and f.waited_s < samples_until_s for f in new_findings):
+        if needs_another_look(new_findings, snapshot):
             return None
         # Reading a native stack pauses the process, so it waits until there is a verdict.
         if _add_native_stacks(snapshot, new_findings):
