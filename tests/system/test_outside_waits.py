@@ -148,6 +148,20 @@ def test_dead_helper_is_named(start, dying, kind):
     assert_fact(start(job, 2, dying=dying).finding(kind, dying), "helper_ended", target="feed", signal="SIGKILL")
 
 
+def score(sample):
+    if sample == 3:
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_killed_worker_of_a_pool_is_named(start):
+    def job(rank):
+        steps(4)
+        multiprocessing.get_context("fork").Pool(2).map(score, range(8))
+
+    assert_fact(start(job, 1).finding("stall", [0]), "helper_ended", target="worker")
+
+
 class Samples:
     def __len__(self):
         return 100

@@ -1,20 +1,24 @@
 """Whether a rank that waits on a queue, a pipe or a pool waits for a child that has died."""
 
+import re
+
 from hangdoctor.analysis.align import activity
 from hangdoctor.analysis.align.job import Job
 from hangdoctor.analysis.align.rank import Rank
 from hangdoctor.model.code import Stack
 from hangdoctor.model.conditions import Thread
+from hangdoctor.model.layers import is_own_code
 from hangdoctor.model.snapshot import Process
 
 _MEANT_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 _POOL = "/multiprocessing/pool.py"
+_TIMEOUT = re.compile(r"(?i)timeout(?!\s*=\s*None)|\.(get|poll|join|wait|next)\((True, *)?[\w.]+\)")
 _WAITS_FOR_A_TASK = ("empty pipe", "futex")  # one worker reads the queue, and the others wait for its lock
 _DIED_WITHIN_THRESHOLDS = 4  # what it had queued may last for some more steps
 _SETTLED_AFTER_THRESHOLDS = 0.5
 
 
-def has_failed(helper: Process) -> bool:
+def _shows_failure(helper: Process) -> bool:
     ending = helper.ending
     if ending is None or ending.signal in _MEANT_SIGNALS:
         return False
@@ -30,6 +34,14 @@ def _is_pool_worker(helper: Process) -> bool:
     return "multiprocessing.pool." in helper.target
 
 
+def _has_failed(helper: Process, children: list[Process]) -> bool:
+    """A pool collects a killed worker at once, so its status is lost. A pool that shuts down ends all its workers."""
+    ending = helper.ending
+    if ending is None or ending.status is not None or ending.signal or not _is_pool_worker(helper):
+        return _shows_failure(helper)
+    return any(_is_pool_worker(each) and not each.ending and each.started_ns < ending.at_ns for each in children)
+
+
 def ended_helpers(job: Job, process: Process, stack: Stack | None) -> list[Process]:
     """The children whose end can explain its wait on a queue, a pipe or a pool. The latest that failed comes first."""
     if not _is_in(stack, "/multiprocessing/"):  # an executor notices a dead process by itself
@@ -38,8 +50,9 @@ def ended_helpers(job: Job, process: Process, stack: Stack | None) -> list[Proce
     if _is_in(stack, _POOL):  # without an agent, a child's target is not known
         children = [child for child in children if _is_pool_worker(child) or not child.started_ns]
     running = {child.target for child in children if not child.ending}
-    ended = [child for child in children if has_failed(child) or (child.ending and child.target not in {"", *running})]
-    return sorted(ended, key=lambda child: (not has_failed(child), -(child.ending.at_ns if child.ending else 0)))
+    failed = {child.pid for child in children if _has_failed(child, children)}
+    ended = [each for each in children if each.pid in failed or (each.ending and each.target not in {"", *running})]
+    return sorted(ended, key=lambda child: (child.pid not in failed, -(child.ending.at_ns if child.ending else 0)))
 
 
 def _was_noticed(job: Job, rank: Rank, helper: Process) -> bool:
@@ -85,14 +98,33 @@ def _is_fed_from_outside(job: Job, rank: Rank, stack: Stack) -> bool:
     return any(holder.pid not in family for holder in thread.blocker.holders)
 
 
+def _only_forwards(stack: Stack) -> bool:
+    """It is one of the threads that multiprocessing starts for a queue or a pool, and no worker of a ThreadPool."""
+    runs_tasks = any(is_own_code(frame) or frame.function == "worker" for frame in stack.frames)
+    return _is_in(stack, "/multiprocessing/") and not runs_tasks
+
+
+def _may_be_fed_by_a_thread(rank: Rank, waiter: Stack) -> bool:
+    """Another of its threads may bring the result, or start the helper again."""
+    return not all(_only_forwards(stack) for stack in rank.process.stacks if stack.frames and stack is not waiter)
+
+
+def _has_a_timeout(job: Job, stack: Stack) -> bool:
+    caller = activity.split_at_standard_library(stack.frames)[1]
+    return bool(caller and _TIMEOUT.search(job.source_text(caller)))
+
+
 def waits_for_a_dead_helper(job: Job, rank: Rank, stack: Stack) -> bool:
     """A child failed shortly before the rank stopped, and nothing else can end the wait."""
     within_s = activity.quiet_s(job, rank) + _DIED_WITHIN_THRESHOLDS * job.snapshot.thresholds.stall_after_s
-    failed = filter(has_failed, ended_helpers(job, rank.process, stack))
+    children = job.children(rank.process)
+    failed = (helper for helper in ended_helpers(job, rank.process, stack) if _has_failed(helper, children))
     recent = (helper for helper in failed if helper.ending and job.age_s(rank, helper.ending.at_ns) < within_s)
     if all(_was_noticed(job, rank, helper) for helper in recent):
         return False
-    if _helpers_come_and_go(job, rank) or _is_fed_from_outside(job, rank, stack):
+    if _helpers_come_and_go(job, rank) or _has_a_timeout(job, stack):
         return False
-    live = (child for child in job.children(rank.process) if child.role == "helper" and not child.ending)
+    if _is_fed_from_outside(job, rank, stack) or _may_be_fed_by_a_thread(rank, stack):
+        return False
+    live = (child for child in job.descendants(rank.process) if child.role == "helper" and not child.ending)
     return not any(_may_deliver(job, rank, helper) for helper in live)

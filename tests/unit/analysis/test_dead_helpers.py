@@ -6,7 +6,7 @@ from support.facts import assert_fact
 from support.small_jobs import NOW_NS, OWN_LINE, SECOND, START_NS, STDLIB, at, job, rank
 
 from hangdoctor.analysis.diagnose import diagnose
-from hangdoctor.model.code import Frame, Stack
+from hangdoctor.model.code import Frame, SourceLine, Stack
 from hangdoctor.model.conditions import Blocker, Holder, Thread
 from hangdoctor.model.snapshot import Ending, Process
 
@@ -19,8 +19,9 @@ def in_stdlib(file, function):
     return Frame(f"{STDLIB}/{file}", 1, function)
 
 
+POOL = "multiprocessing/pool.py"
 ON_QUEUE = (in_stdlib("multiprocessing/connection.py", "_recv"), in_stdlib("multiprocessing/queues.py", "get"))
-ON_POOL = (in_stdlib("threading.py", "wait"), in_stdlib("multiprocessing/pool.py", "next"))
+ON_POOL = (in_stdlib("threading.py", "wait"), in_stdlib(POOL, "next"))
 
 
 def dead(target, at_ns=AFTER_LAST_STEP_NS, status=1, **fields):
@@ -35,10 +36,11 @@ def live(target=WORKER, frames=ON_QUEUE, blocker="empty pipe", has_run=False, st
     return helper
 
 
-def waiting(frames, *children, writers=()):
+def waiting(frames, *children, writers=(), line="results.get()", thread=()):
     """The only rank made its last step ten minutes ago."""
-    snapshot = job(waiter := rank(0))
+    snapshot = job(waiter := rank(0), lines={OWN_LINE: SourceLine(line)})
     waiter.stacks[0].frames = (*frames, at(OWN_LINE))
+    waiter.stacks += [Stack(2, thread)] if thread else []
     blocker = Blocker("empty pipe", holders=tuple(Holder(pid, "python") for pid in writers))
     waiter.threads = [Thread(RANK_PID, "python", "S", blocker=blocker)]
     snapshot.processes += children
@@ -54,6 +56,9 @@ HUNG = {
         ON_POOL, dead(WORKER, BEFORE_LAST_STEP_NS, is_reaped=True), live(started_ns=AFTER_LAST_STEP_NS)
     ),
     "a worker with no stack waits for a task": waiting(ON_POOL, dead(WORKER), live(frames=(), blocker="futex")),
+    "a worker was killed, and its status is lost": waiting(ON_POOL, dead(WORKER, status=None), live()),
+    "the timeout is None": waiting(ON_QUEUE, dead(FEEDER), line="results.get(timeout=None)"),
+    "the pool's own thread waits": waiting(ON_POOL, dead(WORKER), thread=(in_stdlib(POOL, "_handle_results"),)),
     "another child is no Python program": waiting(ON_QUEUE, dead(FEEDER), live("", (), "sleep")),
 }
 NOT_HUNG = {
@@ -72,6 +77,14 @@ NOT_HUNG = {
     "a child waits for a client": waiting(
         ON_QUEUE, dead(FEEDER), live("__main__.serve", (in_stdlib("socket.py", "accept"), at(70)), "socket")
     ),
+    "an earlier pool was ended": waiting(ON_POOL, dead(WORKER, status=None), live(started_ns=NOW_NS - 500 * SECOND)),
+    "the wait has a timeout": waiting(ON_QUEUE, dead(FEEDER), line="score = results.get(timeout=900)"),
+    "the timeout has no name": waiting(ON_QUEUE, dead(FEEDER), line="if reader.poll(900):"),
+    "a thread may feed the queue": waiting(ON_QUEUE, dead(FEEDER), thread=(at(70),)),
+    "a thread serves requests": waiting(ON_QUEUE, dead(FEEDER), thread=(in_stdlib("socketserver.py", "serve"),)),
+    "a timer is pending": waiting(ON_QUEUE, dead(FEEDER), thread=(in_stdlib("threading.py", "wait"),)),
+    "the pool has threads": waiting(ON_POOL, dead(WORKER), thread=(in_stdlib(POOL, "worker"),)),
+    "its own child goes on": waiting(ON_QUEUE, dead(FEEDER), replace(live(FEEDER, (at(70),)), parent_pid=200)),
     "a front end can write to the queue": waiting(ON_QUEUE, dead(FEEDER), writers=[OTHER_PID]),
 }
 
