@@ -63,7 +63,7 @@ def _was_noticed(job: Job, rank: Rank, helper: Process) -> bool:
     return max(activity.last_active_ns(rank, None), *starts_ns) > helper.ending.at_ns
 
 
-def _helpers_come_and_go(job: Job, rank: Rank) -> bool:
+def _child_has_just_started_or_ended(job: Job, rank: Rank) -> bool:
     """A recent death counts too, so that the rank has time to notice it."""
     recent_s = _SETTLED_AFTER_THRESHOLDS * job.snapshot.thresholds.stall_after_s
     timed = (child for child in job.children(rank.process) if child.started_ns)
@@ -122,7 +122,7 @@ def waits_for_a_dead_helper(job: Job, rank: Rank, stack: Stack) -> bool:
     recent = (helper for helper in failed if helper.ending and job.age_s(rank, helper.ending.at_ns) < within_s)
     if all(_was_noticed(job, rank, helper) for helper in recent):
         return False
-    if _helpers_come_and_go(job, rank) or _has_a_timeout(job, stack):
+    if _child_has_just_started_or_ended(job, rank) or _has_a_timeout(job, stack):
         return False
     if _is_fed_from_outside(job, rank, stack) or _may_be_fed_by_a_thread(rank, stack):
         return False

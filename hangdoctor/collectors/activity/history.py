@@ -76,7 +76,7 @@ class ActivityHistory:
         first = next(at for at, quantity in enumerate(sums) if quantity) if from_first_use else 0
         return sum(sums) / sum(interval.seconds for interval in intervals[first:])
 
-    def _unbroken_s(self, keys: list[_Key], floor: float) -> list[float]:
+    def _latest_active_intervals_s(self, keys: list[_Key], floor: float) -> list[float]:
         """The lengths of the latest intervals that each have enough."""
 
         def is_enough(interval: _Interval) -> bool:
@@ -87,18 +87,18 @@ class ActivityHistory:
     def _record(self, key: _Key, amount: Amount, parts: list[_Key], now_ns: int) -> bool:
         """Returns whether it is enough in this interval, and either on average or without a break."""
         kind, actor, floor = amount.kind, amount.actor, _floor(amount.kind)
-        current_rate = amount.quantity / self._intervals[-1].seconds
+        if amount.quantity / self._intervals[-1].seconds < floor:
+            return False
         # Work that has just begun has a low average, because the quiet time before it counts too.
-        unbroken_s = self._unbroken_s(parts, floor)
-        is_sustained = len(unbroken_s) > 1 and sum(unbroken_s) >= _SUSTAINED_S
-        is_lasting = is_sustained or self._mean_rate(parts, from_first_use=False) >= floor
-        if current_rate < floor or not is_lasting:
+        active_s = self._latest_active_intervals_s(parts, floor)
+        is_sustained = len(active_s) > 1 and sum(active_s) >= _SUSTAINED_S
+        if not is_sustained and self._mean_rate(parts, from_first_use=False) < floor:
             return False
         earlier = self.latest.get(key)
         if earlier is None or _actor(earlier) != actor:
             earlier = Activity(kind, 0, 0, actor.tid, actor.child_pid)
-        began_ns = now_ns - int(sum(unbroken_s[:-1]) * 1e9)  # the first interval may be quiet in part
-        if len(unbroken_s) < len(self._intervals) and began_ns - earlier.at_ns > _PAUSE_NS:
+        began_ns = now_ns - int(sum(active_s[:-1]) * 1e9)  # the first interval may be quiet in part
+        if len(active_s) < len(self._intervals) and began_ns - earlier.at_ns > _PAUSE_NS:
             earlier = structs.replace(earlier, since_ns=began_ns)
         rate, target = round(self._mean_rate(parts, from_first_use=True), 2), mask_text(amount.target)
         self.latest[key] = structs.replace(earlier, rate=rate, at_ns=now_ns, target=target or earlier.target)
